@@ -1,0 +1,179 @@
+"""The operations that architectures are written in. Each checks its shapes; none computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pyengine.native.graph import Floats, Operation, Value, Weights, operand, require
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus", "exp"]
+MAX_HEAD_SIZE = 1024
+
+
+def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
+    """The row of `table` that each token's id, or its position, names."""
+    _, columns = _matrix_shape(table)
+    return Operation("embed", (), columns, sizes=(by == "position",), weights=(table,)).result
+
+
+def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
+    """x times the transpose of `weights`.
+
+    Quantized weights meet x as int8. `precise` adds a second int8 term for what the first lost,
+    for inputs whose outliers drown the rest; the weights are still read once.
+    """
+    rows, columns = _matrix_shape(weights)
+    require(columns == x.width, f"{weights.name} has {columns} columns, not {x.width}")
+    kernel = "precise_matmul" if precise else "matmul"
+    return Operation(kernel, (x,), rows, sizes=(1,), weights=(weights,)).result
+
+
+def rms_norm(x: Value, gain: Floats, eps: float) -> Value:
+    """gain * x / sqrt(mean(x^2) + eps), over each run of len(gain) values: a row, or a head."""
+    _count(x, gain.size, "a norm")
+    inputs = (x, operand(gain, gain.size))
+    return Operation("rms_norm", inputs, x.width, sizes=(gain.size,), factors=(eps,)).result
+
+
+def layer_norm(x: Value, gain: Floats, eps: float) -> Value:
+    """gain * (x - mean) / sqrt(variance + eps). Add the bias to the result."""
+    return rms_norm(Operation("center", (x,), x.width).result, gain, eps)
+
+
+def activate(x: Value, function: Activation) -> Value:
+    return Operation(function, (x,), x.width).result
+
+
+def soft_cap(x: Value, cap: float) -> Value:
+    return activate(x * (1 / cap), "tanh") * cap
+
+
+def take(x: Value, start: int, stop: int, *, every: int) -> Value:
+    """Columns start:stop of each run of `every` values, side by side."""
+    runs = _count(x, every, "a run")
+    require(0 <= start < stop <= every, f"no columns {start}:{stop} in {every}")
+    return Operation("take", (x,), runs * (stop - start), sizes=(start, stop - start, every)).result
+
+
+def rotation(frequencies: Floats, magnitude: float = 1.0) -> Value:
+    """Cosines, then sines, of position * frequencies, times `magnitude`. Layers share it."""
+    require(frequencies.size > 0, "rope has no frequencies")
+    inputs = (operand(frequencies, frequencies.size),)
+    return Operation("rotation", inputs, 2 * frequencies.size, factors=(magnitude,)).result
+
+
+def rope(x: Value, angles: Value, head_size: int, *, pairs: Literal["adjacent", "halves"]) -> Value:
+    """Turn the leading values of each head by a `rotation`; the others pass unchanged."""
+    _count(x, head_size, "a head")
+    require(angles.width <= head_size, f"rope turns {angles.width} of {head_size} values")
+    sizes = (head_size, angles.width // 2)
+    return Operation(f"rope_{pairs}", (x, angles), x.width, sizes=sizes).result
+
+
+@dataclass(frozen=True)
+class KeyValues:
+    """One layer's cache. Several layers may attend to it."""
+
+    operation: Operation
+
+
+def remember(keys: Value, values: Value, head_size: int, *, window: int | None = None) -> KeyValues:
+    """Append to a cache, of which a query sees the last `window` positions, its own included."""
+    heads = _count(keys, head_size, "a head")
+    require(head_size <= MAX_HEAD_SIZE, f"heads of {head_size} are above {MAX_HEAD_SIZE}")
+    require(window is None or 0 < window < 2**31, f"a window of {window} positions")
+    inputs = (keys, operand(values, keys.width))
+    return KeyValues(Operation("remember", inputs, 0, sizes=(heads, head_size, window or 0)))
+
+
+def attend(queries: Value, cache: KeyValues, scale: float, *, cap: float | None = None) -> Value:
+    """Causal attention. Neighbouring query heads share a key head; `cap` soft-caps the scores."""
+    heads, head_size, _ = cache.operation.sizes
+    _count(queries, heads * head_size, "the key heads")
+    inputs = (queries, cache.operation.result)
+    return Operation("attend", inputs, queries.width, factors=(scale, cap or 0.0)).result
+
+
+def convolve(x: Value, taps: Floats) -> Value:
+    """A causal convolution of each channel by `taps`, [channels, length], newest tap last."""
+    require(taps.ndim == 2 and taps.shape[1] > 1, f"a convolution of shape {taps.shape}")
+    length = taps.shape[1]
+    inputs = (x, operand(taps.T, x.width * length))
+    state, parts = x.width * (length - 1), -(-x.width // 512)
+    return Operation("convolve", inputs, x.width, sizes=(length,), state=state, parts=parts).result
+
+
+def delta_rule(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    decay: Value,
+    rate: Value,
+    key_size: int,
+    *,
+    sharing: Literal["neighbours", "cyclic"],
+) -> Value:
+    """The gated delta rule, with one `decay` and one `rate` for each value head.
+
+    S *= decay; S += key (x) rate * (value - S'key); the result is S'query. Value head j uses key
+    head j // ratio when `sharing` is "neighbours", and j % key heads when it is "cyclic".
+    """
+    heads, key_heads = decay.width, _count(keys, key_size, "a key head")
+    value_size = _count(values, heads, "the value heads")
+    ratio = _count(decay, key_heads, "the key heads")
+    inputs = (operand(queries, keys.width), keys, values, decay, operand(rate, heads))
+    sizes = (key_size, value_size, key_heads, ratio if sharing == "neighbours" else 1)
+    state = key_size * values.width
+    return Operation("delta_rule", inputs, values.width, sizes, state=state, parts=heads).result
+
+
+@dataclass(frozen=True)
+class Routing:
+    """For each token, `chosen` expert numbers and then their weights."""
+
+    choices: Value
+    chosen: int
+    experts: int
+
+
+def route(scores: Value, chosen: int, *, renormalize: bool) -> Routing:
+    """Softmax over all experts, then the `chosen` largest; ties go to the lower number."""
+    require(0 < chosen <= scores.width, f"{chosen} of {scores.width} experts are chosen")
+    choices = Operation("route", (scores,), 2 * chosen, sizes=(scores.width, renormalize)).result
+    return Routing(choices, chosen, scores.width)
+
+
+def expert_linear(x: Value, experts: Sequence[Weights], routing: Routing) -> Value:
+    """The chosen experts' products, side by side. x is one input for all, or one for each."""
+    require(len(experts) == routing.experts, f"{len(experts)} of {routing.experts} experts exist")
+    first = experts[0]
+    rows, columns = _matrix_shape(first)
+    for expert in experts:
+        alike = (expert.shape, expert.dtype) == (first.shape, first.dtype)
+        require(alike, f"{expert.name} differs from {first.name} in shape or type")
+    fits = x.width in (columns, columns * routing.chosen)
+    require(fits, f"{first.name} has {columns} columns, not {x.width}")
+    inputs, slots = (x, routing.choices), routing.chosen
+    return Operation("matmul", inputs, slots * rows, (slots,), weights=tuple(experts)).result
+
+
+def mix(x: Value, routing: Routing) -> Value:
+    """The weighted sum of the chosen experts' results."""
+    width = _count(x, routing.chosen, "the chosen experts")
+    return Operation("mix", (x, routing.choices), width, sizes=(routing.chosen,)).result
+
+
+def _matrix_shape(weights: Weights) -> tuple[int, int]:
+    shape = weights.shape
+    sound = len(shape) == 2 and all(0 < size < np.iinfo(np.int32).max for size in shape)
+    require(sound, f"{weights.name} has shape {shape} and is no matrix")
+    return shape[0], shape[1]
+
+
+def _count(x: Value, size: int, what: str) -> int:
+    require(size > 0 and x.width % size == 0, f"{x.width} values do not divide by {size} ({what})")
+    return x.width // size
