@@ -1,0 +1,47 @@
+"""What is known of a model before it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes of memory for one sequence that fills the context."""
+
+    weights: int  # mapped from the file where possible, and then shared between processes
+    state: int  # keys, values and recurrent state; committed as the sequence grows
+    scratch: int  # the activations and logits of a step
+    overhead: int  # Python, its libraries and the tokenizer
+    total: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Plain data: `dataclasses.asdict` makes it ready for JSON."""
+
+    name: str
+    architecture: str
+    container: str
+    parameters: int
+    layers: int
+    width: int
+    vocabulary_size: int
+    context_length: int
+    max_context_length: int
+    tensor_types: dict[str, int]  # how many tensors have each type
+    kv_type: str
+    memory: MemoryEstimate
+    target: str  # the instruction set in use
+    threads: int
+    assumed: list[str]  # hyperparameters that the file lacks, for which defaults stand in
+    notes: list[str]  # what the user should know, such as a build without OpenMP
+
+
+@dataclass(frozen=True)
+class PhaseProfile:
+    """One phase of the forward pass, over all the steps since the last profile."""
+
+    name: str
+    seconds: float
+    weight_bytes: int  # of its matrices, each counted once
