@@ -1,0 +1,21 @@
+"""From logits to a token: the options, the sampler, and grammars that constrain it."""
+
+from pyengine.sampling.defaults import GGUF_KEYS, recommended_options
+from pyengine.sampling.logprobs import Logprob, token_logprob
+from pyengine.sampling.options import OPTIONS, Option, Options, check_option, resolve_options
+from pyengine.sampling.sampler import Sampler
+from pyengine.sampling.schemas import Grammar
+
+__all__ = [
+    "GGUF_KEYS",
+    "OPTIONS",
+    "Grammar",
+    "Logprob",
+    "Option",
+    "Options",
+    "Sampler",
+    "check_option",
+    "recommended_options",
+    "resolve_options",
+    "token_logprob",
+]

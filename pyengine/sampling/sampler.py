@@ -1,0 +1,129 @@
+"""Choosing the next token from a row of logits."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyengine.errors import Error
+from pyengine.native.graph import Floats
+from pyengine.sampling.logprobs import likeliest
+from pyengine.sampling.options import Options
+
+_GREEDY_BELOW = 1e-6
+_FIRST_CANDIDATES = 64
+_WORD = 2**64 - 1
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1): output `position` of a SplitMix64 stream that the seed picks."""
+    return (_mix(_mix(seed) + position * 0x9E3779B97F4A7C15) >> 11) / 2**53
+
+
+def _mix(state: int) -> int:
+    state = (state + 0x9E3779B97F4A7C15) & _WORD
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _WORD
+    return state ^ state >> 31
+
+
+class Sampler:
+    """A pure function of the logits, the tokens so far and the seed.
+
+    It keeps no running state, so a token is the same whether it is decoded alone, in a batch or
+    to check a draft. The steps come in transformers' order: bias, penalties, temperature, top-k,
+    top-p, min-p.
+    """
+
+    def __init__(self, options: Options, prompt: Sequence[int], vocabulary_size: int) -> None:
+        """`options` come from `resolve_options`."""
+        biases = options["logit_bias"]
+        for token in biases:
+            if not 0 <= token < vocabulary_size:
+                raise ValueError(
+                    f"logit_bias names token {token}, but ids run from 0 to {vocabulary_size - 1}"
+                )
+        seed = options["seed"]
+        self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self._options = options
+        self._prompt = np.array(prompt, np.intp)
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32)
+        self._top_k = options["top_k"] if options["top_k"] < vocabulary_size else 0
+        self._greedy = options["temperature"] < _GREEDY_BELOW or self._top_k == 1
+        self._repeats = options["repeat_penalty"] != 1 and options["repeat_last_n"] != 0
+        self._counts = bool(options["presence_penalty"] or options["frequency_penalty"])
+
+    def sample(self, logits: Floats, reply: Sequence[int], mask: Floats | None = None) -> int:
+        """The token that follows the prompt and `reply`. `mask` is a constraint's."""
+        if mask is not None:
+            logits = logits + mask
+        position = len(self._prompt) + len(reply)
+        if not (self._repeats or self._counts or len(self._biased)):
+            return self._choose(logits, position)
+        generated = np.array(reply, np.intp)
+        recent = self._recent(generated)
+        # Changing a few logits and putting them back is cheaper than copying the vocabulary.
+        logits = logits if logits.flags.writeable else logits.copy()
+        touched = np.concatenate([self._biased, recent, generated])
+        original = logits[touched]
+        try:
+            self._adjust(logits, recent, generated)
+            return self._choose(logits, position)
+        finally:
+            logits[touched] = original
+
+    def _recent(self, generated: NDArray[np.intp]) -> NDArray[np.intp]:
+        if not self._repeats:
+            return generated[:0]
+        window = self._options["repeat_last_n"]
+        history = np.concatenate([self._prompt, generated])
+        return history if window < 0 else history[-window:]
+
+    def _adjust(
+        self, logits: Floats, recent: NDArray[np.intp], generated: NDArray[np.intp]
+    ) -> None:
+        options = self._options
+        logits[self._biased] += self._biases
+        if self._repeats:
+            scores, penalty = logits[recent], options["repeat_penalty"]
+            logits[recent] = np.where(scores < 0, scores * penalty, scores / penalty)
+        if self._counts:
+            logits[generated] -= options["presence_penalty"]  # once, however often a token repeats
+            np.subtract.at(logits, generated, np.float32(options["frequency_penalty"]))
+
+    def _choose(self, logits: Floats, position: int) -> int:
+        tokens = likeliest(logits, 1 if self._greedy else self._top_k or _FIRST_CANDIDATES)
+        if logits[tokens[0]] == -math.inf:
+            raise Error("no token is left to choose: logit_bias bans all that the reply allows")
+        if self._greedy:
+            return int(tokens[0])
+        return self._draw(logits, tokens, uniform(self.seed, position))
+
+    def _draw(self, logits: Floats, tokens: NDArray[np.int32], chance: float) -> int:
+        """Walk down from the likeliest token, ranking no more of them than decide the draw."""
+        top_p, min_p = self._options["top_p"], self._options["min_p"]
+        temperature, best = self._options["temperature"], logits[tokens[0]]
+        total = 0.0
+        if not self._top_k:
+            with np.errstate(over="ignore"):
+                scaled = (logits - best) / np.float32(temperature)
+            total = float(np.exp(scaled, out=scaled).sum())
+        while True:
+            weights = np.exp((logits[tokens].astype(np.float64) - best) / temperature)
+            mass = weights.cumsum()
+            kept = len(tokens)
+            ranked_all = self._top_k > 0 or kept == len(logits) or weights[-1] == 0
+            if ranked_all:
+                total = mass[-1]
+            if top_p < 1:
+                kept = min(kept, int(mass.searchsorted(top_p * total)) + 1)
+            if min_p > 0:
+                kept = min(kept, int(np.count_nonzero(weights >= min_p)))
+            if ranked_all or kept < len(tokens):
+                return int(tokens[mass.searchsorted(chance * mass[kept - 1], "right")])
+            if top_p == 1 and min_p == 0 and chance * total < mass[-1]:
+                return int(tokens[mass.searchsorted(chance * total, "right")])
+            tokens = likeliest(logits, len(tokens) * 16)
