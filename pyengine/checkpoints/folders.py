@@ -1,0 +1,137 @@
+"""Models on disk: which file of a folder holds the weights, and what belongs with it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.containers import read_container
+from pyengine.checkpoints.files import damaged, json_object, parsing
+from pyengine.checkpoints.gguf_reader import split_names
+from pyengine.checkpoints.layout import by_name, refuse_unfilled
+from pyengine.errors import ModelFileError
+
+CONFIG = "config.json"
+INDEX_SUFFIX = ".index.json"
+NEMO_CONFIG = "model_config.yaml"
+USUAL_WEIGHTS = (  # best first
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    NEMO_CONFIG,
+)
+WEIGHT_SUFFIXES = (".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    """The files that could each be the model, judged by their names."""
+    for usual in USUAL_WEIGHTS:
+        if usual in names:
+            return [usual]
+    if indexes := sorted(name for name in names if name.endswith(INDEX_SUFFIX)):
+        return indexes
+    return sorted(
+        {
+            split_names(name)[0]
+            for name in names
+            if name.lower().endswith(WEIGHT_SUFFIXES)
+            and not PurePosixPath(name).name.startswith((".", "mmproj", "training_args"))
+        }
+    )
+
+
+def choose_weights(source: str, names: Collection[str]) -> str:
+    found = weight_files(names)
+    if not found:
+        raise ModelFileError(
+            f"{source} holds no model: it has no GGUF, GGML, safetensors, PyTorch or NeMo file."
+        )
+    if len(found) > 1:
+        raise ValueError(f"{source} holds several models. Choose a `file`: {', '.join(found)}.")
+    return found[0]
+
+
+def open_folder(folder: Path, weights: bool) -> Checkpoint:
+    names = {path.name for path in folder.iterdir() if not path.is_dir()}
+    if not weights and names.intersection(TOKENIZER_FILES):
+        return with_companions(Checkpoint("", "folder", "hub", {}, {}), folder)
+    return open_file(folder / choose_weights(f"The folder {folder}", names))
+
+
+def open_file(path: Path) -> Checkpoint:
+    """Open a file of any container, or the shards that an index lists."""
+    if path.name == NEMO_CONFIG:
+        from pyengine.checkpoints.nemo_reader import read_unpacked
+
+        return read_unpacked(path.parent)
+    checkpoint = read_shards(path) if path.name.endswith(INDEX_SUFFIX) else read_weights(path)
+    return with_companions(checkpoint, path.parent) if checkpoint.dialect == "hub" else checkpoint
+
+
+def read_weights(path: Path) -> Checkpoint:
+    checkpoint = read_container(path)
+    # A bare file of tensors may hold anything, zeros too. A model's matrices are never zero.
+    if checkpoint.container == "safetensors" and (path.parent / CONFIG).is_file():
+        refuse_unfilled(
+            str(path),
+            checkpoint.tensors.values(),
+            lambda last: len(last.shape) < 2 or "lora_" in last.name,
+        )
+    return checkpoint
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Which shard holds each tensor."""
+    with parsing(str(index)):
+        weight_map = dict(json_object(str(index), index.read_bytes())["weight_map"])
+        for shard in weight_map.values():
+            require_inside(str(index), shard)
+    if not weight_map:
+        raise damaged(str(index), "it lists no tensors")
+    return weight_map
+
+
+def read_shards(index: Path) -> Checkpoint:
+    weight_map = read_weight_map(index)
+    names = sorted(set(weight_map.values()))
+    if missing := [name for name in names if not (index.parent / name).is_file()]:
+        raise ModelFileError(f"{index.parent} is incomplete: it lacks {', '.join(missing)}.")
+    shards = {name: read_weights(index.parent / name) for name in names}
+    if absent := [name for name, shard in weight_map.items() if name not in shards[shard].tensors]:
+        raise ModelFileError(
+            f"{index} lists tensors that its shards lack: {', '.join(absent)}. "
+            "Download the folder again."
+        )
+    tensors = (tensor for shard in shards.values() for tensor in shard.tensors.values())
+    files = tuple(file for shard in shards.values() for file in shard.files)
+    return replace(shards[names[0]], tensors=by_name(str(index), tensors), files=files)
+
+
+def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Let a checkpoint read the files beside it, and take config.json as its metadata."""
+    folder = folder.absolute()
+    checkpoint = replace(checkpoint, read_file=partial(read_companion, folder))
+    if config := checkpoint.read_file(CONFIG):
+        return replace(
+            checkpoint, name=folder.name, metadata=json_object(str(folder / CONFIG), config)
+        )
+    return replace(checkpoint, name=checkpoint.name or folder.name)
+
+
+def read_companion(folder: Path, name: str) -> bytes | None:
+    require_inside(str(folder), name)
+    path = folder / name
+    return path.read_bytes() if path.is_file() else None
+
+
+def require_inside(source: str, name: str) -> None:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise ModelFileError(
+            f"{source} names the file {name}, which lies outside it. Do not trust it."
+        )

@@ -1,0 +1,205 @@
+"""GGUF, versions 1 to 3, whole or split.
+
+The gguf package's reader takes seconds over a vocabulary, so the header is parsed here.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.dtypes import BY_GGML_ID
+from pyengine.checkpoints.files import Cursor, MappedFile, Region
+from pyengine.checkpoints.layout import by_name, place_tensors, refuse_types, refuse_unfilled
+from pyengine.errors import ModelFileError, UnsupportedModelError
+
+NUMBER_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+MOST_ENTRIES = 2**16  # of keys, and of tensors in one file
+MOST_ITEMS = 2**22  # in all the arrays of one file
+MOST_STRING_BYTES = 2**26
+MOST_DIMENSIONS = 4
+SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+class StringArray(Sequence[str]):
+    """An array of strings in a header. Iterating decodes them and keeps nothing."""
+
+    def __init__(self, encoded: bytes, count: int, length: struct.Struct) -> None:
+        self._encoded, self._count, self._length = encoded, count, length
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        encoded, unpack, width, end = self._encoded, self._length.unpack_from, self._length.size, 0
+        for _ in range(self._count):
+            start = end + width
+            end = start + unpack(encoded, end)[0]
+            yield encoded[start:end].decode("utf-8", "replace")
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._decoded[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | StringArray) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{self._count} strings>"
+
+    @cached_property
+    def _decoded(self) -> list[str]:
+        return list(self)
+
+
+class Header(Cursor):
+    def __init__(self, region: Region) -> None:
+        super().__init__(region, position=4)
+        self.version = self.field("I")
+        if self.version and not self.version & 0xFFFF:
+            raise UnsupportedModelError(f"{region.name} is big-endian. Use a little-endian file.")
+        if self.version not in (1, 2, 3):
+            raise UnsupportedModelError(
+                f"{region.name} is GGUF version {self.version}; versions 1 to 3 can be read."
+            )
+        self.size_code = "I" if self.version == 1 else "Q"
+        self.items_left = MOST_ITEMS
+
+    def count(self, most: int, things: str) -> int:
+        count: int = self.field(self.size_code)
+        if count > most:
+            raise self.region.damaged(f"{self.what} claims {count:,} {things}")
+        return count
+
+    def string(self) -> str:
+        return str(self.take(self.count(MOST_STRING_BYTES, "bytes of text")), "utf-8", "replace")
+
+    def metadata(self, count: int) -> dict[str, Any]:
+        metadata: dict[str, Any] = {}
+        for _ in range(count):
+            self.what = "the header"
+            key = self.string()
+            if key in metadata:
+                raise self.region.damaged(f"the key {key[:80]!r} occurs twice")
+            self.what = f"the value of {key[:80]!r}"
+            metadata[key] = self.value(self.field("I"))
+        return metadata
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in NUMBER_CODES:
+            return self.field(NUMBER_CODES[kind])
+        if kind == STRING:
+            return self.string()
+        if kind != ARRAY:
+            raise self.region.damaged(f"{self.what} has the unknown type {kind}")
+        if depth > MOST_DIMENSIONS:
+            raise self.region.damaged(f"{self.what} nests arrays too deeply")
+        kind, count = self.field("I"), self.count(self.items_left, "items")
+        self.items_left -= count
+        if kind in NUMBER_CODES:
+            dtype = np.dtype(NUMBER_CODES[kind])
+            return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        if kind == STRING:
+            return self.strings(count)
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def strings(self, count: int) -> StringArray:
+        length = struct.Struct("<" + self.size_code)
+        view, unpack, width, end = self.view, length.unpack_from, length.size, self.position
+        try:
+            for _ in range(count):
+                end += unpack(view, end)[0] + width
+        except (struct.error, OverflowError):
+            raise self.region.incomplete(self.what, end + width) from None
+        if end - self.position > MOST_STRING_BYTES:
+            raise self.region.damaged(f"{self.what} claims {end - self.position:,} bytes of text")
+        return StringArray(bytes(self.take(end - self.position)), count, length)
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, shape, type id and offset."""
+        self.what = "the list of tensors"
+        name, rank = self.string(), self.field("I")
+        if not 1 <= rank <= MOST_DIMENSIONS:
+            raise self.region.damaged(f"tensor {name[:80]!r} has {rank} dimensions")
+        shape = self.fields(self.size_code * rank)[::-1]
+        if 0 in shape:
+            raise self.region.damaged(f"tensor {name} has a zero dimension in its shape {shape}")
+        return name, shape, self.field("I"), self.field("Q")
+
+
+def read_gguf(path: Path, file: MappedFile) -> Checkpoint:
+    """Read the file, and the other parts if it is any one part of a split."""
+    opened = read_part(path.stem, file)
+    count = opened.metadata.get("split.count", 0)
+    if count in (0, 1):
+        return opened
+    named = SPLIT_NAME.fullmatch(path.name)
+    if not named:
+        path = path.resolve()
+        named = SPLIT_NAME.fullmatch(path.name)
+    if not named or int(named[3]) != count:
+        raise ModelFileError(
+            f"{path} is incomplete: it is one of {count} parts. Give them all their original "
+            "names, such as model-00001-of-00002.gguf, in one folder."
+        )
+    paths = [path.with_name(name) for name in split_names(path.name)]
+    if missing := [part.name for part in paths if not part.is_file()]:
+        raise ModelFileError(f"{path} is incomplete: its folder lacks {', '.join(missing)}.")
+    parts = [opened if part == path else read_part("", MappedFile.open(part)) for part in paths]
+    return join_parts(named[1], parts)
+
+
+def split_names(name: str) -> list[str]:
+    """The names of all the parts that belong with the file `name`, which may be itself alone."""
+    if not (named := SPLIT_NAME.fullmatch(name)):
+        return [name]
+    stem, _, count, suffix = named.groups()
+    return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
+
+
+def join_parts(name: str, parts: list[Checkpoint]) -> Checkpoint:
+    tensors = by_name(name, (tensor for part in parts for tensor in part.tensors.values()))
+    for number, part in enumerate(parts):
+        stated = [part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if stated != [number, len(parts), len(tensors)]:
+            raise ModelFileError(
+                f"{part.files[0].name} is not part {number + 1} of this set of {len(parts)} files "
+                f"and {len(tensors)} tensors. Download all the parts again."
+            )
+    metadata = {
+        key: value for key, value in parts[0].metadata.items() if not key.startswith("split.")
+    }
+    files = tuple(file for part in parts for file in part.files)
+    return replace(parts[0], name=name, metadata=metadata, tensors=tensors, files=files)
+
+
+def read_part(name: str, file: MappedFile) -> Checkpoint:
+    region = file.whole
+    header = Header(region)
+    tensor_count = header.count(MOST_ENTRIES, "tensors")
+    metadata = header.metadata(header.count(MOST_ENTRIES, "keys"))
+    entries = [header.tensor_entry() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
+        raise region.damaged(f"its alignment, {alignment}, is not a power of two")
+    header.align(alignment)
+    refuse_types(
+        region.name, {name: f"type {id_}" for name, _, id_, _ in entries if id_ not in BY_GGML_ID}
+    )
+    tensors = place_tensors(
+        region,
+        (
+            (header.position + offset, tensor, BY_GGML_ID[id_], shape)
+            for tensor, shape, id_, offset in entries
+        ),
+    )
+    refuse_unfilled(region.name, tensors.values(), lambda last: not last.name.endswith(".weight"))
+    return Checkpoint(name, f"GGUF v{header.version}", "gguf", metadata, tensors, (file,))

@@ -1,0 +1,70 @@
+"""Checks on where a file's index says that its tensors lie."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
+
+from pyengine.checkpoints.files import Region
+from pyengine.checkpoints.tensor import Tensor
+from pyengine.errors import ModelFileError, UnsupportedModelError
+
+PROBED_BYTES = 4096
+MOST_PADDING_ROWS = 1024
+VOCABULARY_MATRIX = re.compile(r"emb|wte|lm_head|^output\.|output_layer")
+
+
+def place_tensors(
+    region: Region, entries: Iterable[tuple[int, str, str, tuple[int, ...]]]
+) -> dict[str, Tensor]:
+    """Map (offset, name, dtype, shape) entries, in the file's order. They must not overlap."""
+    placed = [
+        (offset, region.tensor(name, dtype, shape, offset))
+        for offset, name, dtype, shape in sorted(entries, reverse=True)  # report the full size
+    ][::-1]
+    filled = [(offset, tensor) for offset, tensor in placed if tensor.nbytes]
+    for (offset, tensor), (next_offset, following) in itertools.pairwise(filled):
+        if offset + tensor.nbytes > next_offset:
+            raise region.damaged(f"tensors {tensor.name} and {following.name} overlap")
+    return by_name(region.name, (tensor for _, tensor in placed))
+
+
+def by_name(source: str, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if named.setdefault(tensor.name, tensor) is not tensor:
+            raise ModelFileError(f"{source} holds two tensors named {tensor.name}.")
+    return named
+
+
+def refuse_types(source: str, unknown: dict[str, object]) -> None:
+    """Name every type in `unknown`, a map from tensor to type, with the tensors that have it."""
+    if not unknown:
+        return
+    users: dict[str, list[str]] = {}
+    for name, dtype in unknown.items():
+        users.setdefault(str(dtype), []).append(name)
+    listed = "; ".join(
+        f"{dtype} ({', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''})"
+        for dtype, names in users.items()
+    )
+    raise UnsupportedModelError(
+        f"{source} has tensors of unsupported types: {listed}. Use another file of this model."
+    )
+
+
+def refuse_unfilled(
+    source: str, tensors: Iterable[Tensor], may_be_zero: Callable[[Tensor], bool]
+) -> None:
+    """Catch a download that was preallocated and abandoned, given tensors in the file's order."""
+    for tensor in reversed(list(tensors)):
+        probed = PROBED_BYTES
+        if len(tensor.shape) == 2 and tensor.size and VOCABULARY_MATRIX.search(tensor.name):
+            rows = tensor.shape[0]  # the last of which may be padding, and rightly zero
+            probed += min(MOST_PADDING_ROWS, rows // 4) * (tensor.nbytes // rows)
+        if tensor.data[-probed:].any():
+            return
+        if tensor.size and not may_be_zero(tensor):
+            raise ModelFileError(
+                f"{source} is incomplete: it has only zeros from tensor {tensor.name} on, like a "
+                "download that was never finished. Download or copy it again."
+            )

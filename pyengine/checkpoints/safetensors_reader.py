@@ -1,0 +1,36 @@
+"""A safetensors file: a JSON index, then packed values."""
+
+from pathlib import Path
+
+from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, byte_size
+from pyengine.checkpoints.files import Cursor, MappedFile, json_object, parsing
+from pyengine.checkpoints.layout import place_tensors, refuse_types
+
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
+    region = file.whole
+    cursor = Cursor(region)
+    header_bytes = cursor.field("Q")
+    if header_bytes > MOST_HEADER_BYTES:
+        raise region.damaged(f"its header claims {header_bytes:,} bytes")
+    index = json_object(region.name, bytes(cursor.take(header_bytes)))
+    with parsing(region.name):
+        metadata = dict(index.pop("__metadata__", None) or {})
+        dtypes = {name: entry["dtype"] for name, entry in index.items()}
+        known = BY_NUMPY_NAME.values()
+        refuse_types(
+            region.name, {name: type_ for name, type_ in dtypes.items() if type_ not in known}
+        )
+        entries = []
+        for name, entry in index.items():
+            shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
+            if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
+                raise region.damaged(f"tensor {name} has an impossible shape or offset")
+            if stop - start != byte_size(dtypes[name], shape):
+                raise region.damaged(f"tensor {name} of shape {shape} has {stop - start} bytes")
+            entries.append((cursor.position + start, name, dtypes[name], shape))
+    tensors = place_tensors(region, entries)
+    return Checkpoint(path.stem, "safetensors", "hub", metadata, tensors, (file,))

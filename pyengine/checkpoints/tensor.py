@@ -1,0 +1,148 @@
+"""A named array whose bytes are not touched until they are asked for."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
+from pyengine.errors import ModelFileError, UnsupportedModelError
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Tensor:
+    """`shape` values of type `dtype`, in NumPy's order of dimensions.
+
+    `load` returns an array of any shape and type that holds the stored bytes: a view of a mapped
+    file, or something that it computes. Its result is shared for as long as anyone holds it, and
+    no longer, so going through a model a tensor at a time takes the memory of one tensor.
+    `mapped` says that `load` copies nothing.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: str,
+        shape: Iterable[int],
+        load: Callable[[], NDArray[Any]],
+        *,
+        mapped: bool = False,
+    ) -> None:
+        self.name, self.dtype, self.shape, self.mapped = name, dtype, tuple(shape), mapped
+        self._load = load
+        self._loaded: Callable[[], Bytes | None] = lambda: None
+        self._transpose: Tensor | None = None
+        block = DTYPES[dtype].block_values
+        if not all(type(size) is int and size >= 0 for size in self.shape):
+            raise ModelFileError(f"Tensor {name} has the impossible shape {self.shape}.")
+        if (self.shape[-1] if self.shape else 1) % block:
+            raise ModelFileError(
+                f"Tensor {name} of shape {self.shape} does not fill {dtype}'s blocks of {block}."
+            )
+
+    @classmethod
+    def from_array(cls, name: str, array: ArrayLike) -> Tensor:
+        """Wrap an array, without copying it if it is contiguous."""
+        values = np.asarray(array)
+        if values.dtype.name not in BY_NUMPY_NAME or not values.dtype.isnative:
+            raise TypeError(
+                f"Tensor {name} has the unsupported dtype {values.dtype}; "
+                f"use one of {', '.join(BY_NUMPY_NAME)}."
+            )
+        return cls(name, BY_NUMPY_NAME[values.dtype.name], values.shape, lambda: values)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, {self.dtype}, {self.shape})"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return byte_size(self.dtype, self.shape)
+
+    @property
+    def quantized(self) -> bool:
+        return DTYPES[self.dtype].block_values > 1
+
+    @property
+    def data(self) -> Bytes:
+        """The stored bytes: flat, contiguous, read-only and of no particular alignment."""
+        data = None if self.mapped else self._loaded()
+        if data is None:
+            flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
+            if flat.size != self.nbytes:
+                raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
+            # Behind a memoryview, `data` is the base of all later views, which so keep it alive.
+            data = np.frombuffer(flat.data.toreadonly(), np.uint8)
+            self._loaded = weakref.ref(data)
+        return data
+
+    def items(self) -> NDArray[np.unsignedinteger[Any]]:
+        """The bits of each value as an integer: a way to rearrange any unquantized type."""
+        if self.quantized:
+            raise UnsupportedModelError(f"{self} is quantized, so only its rows can be rearranged.")
+        return self.data.view(f"u{DTYPES[self.dtype].block_bytes}").reshape(self.shape)
+
+    def numpy(self) -> NDArray[Any]:
+        """A read-only view of the values, or a float32 copy if NumPy has no such type."""
+        dtype = DTYPES[self.dtype].numpy
+        return self.data.view(dtype).reshape(self.shape) if dtype else self.floats()
+
+    def floats(self) -> NDArray[np.float32]:
+        """The values as float32, dequantized if need be."""
+        if self.dtype == "BF16":
+            return np.asarray(np.left_shift(self.items(), 16, dtype=np.uint32)).view(np.float32)
+        if not self.quantized:
+            return self.numpy().astype(np.float32, copy=False)
+        import gguf
+
+        blocks = self.data.reshape(-1, DTYPES[self.dtype].block_bytes)
+        try:
+            values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[self.dtype])
+        except NotImplementedError:
+            raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.") from None
+        return values.reshape(self.shape)
+
+    def __getitem__(self, rows: int | slice) -> Tensor:
+        """One row or a run of rows along the first axis, without copying."""
+        chosen = range(self.shape[0])[rows]
+        if isinstance(chosen, int):
+            first, shape = chosen, self.shape[1:]
+        elif chosen.step == 1:
+            first, shape = chosen.start, (len(chosen), *self.shape[1:])
+        else:
+            raise ValueError("A tensor can only be sliced with a step of 1.")
+        skipped = (first, *self.shape[1:])
+        if math.prod(skipped) % DTYPES[self.dtype].block_values:
+            raise ValueError(f"{self} can only be sliced between its blocks.")
+        start = byte_size(self.dtype, skipped)
+        stop = start + byte_size(self.dtype, shape)
+        return Tensor(
+            self.name, self.dtype, shape, lambda: self.data[start:stop], mapped=self.mapped
+        )
+
+    def reshaped(self, *shape: int) -> Tensor:
+        if math.prod(shape) != self.size:
+            raise ModelFileError(f"{self} should have the shape {shape}.")
+        return Tensor(self.name, self.dtype, shape, lambda: self.data, mapped=self.mapped)
+
+    def renamed(self, name: str) -> Tensor:
+        renamed = Tensor(name, self.dtype, self.shape, lambda: self.data, mapped=self.mapped)
+        renamed._transpose = self._transpose
+        return renamed
+
+    def transposed(self) -> Tensor:
+        """The axes in reverse order. This copies when loaded, unless it undoes a transposition."""
+        if self._transpose is not None:
+            return self._transpose.renamed(self.name)
+        transposed = Tensor(self.name, self.dtype, self.shape[::-1], lambda: self.items().T)
+        transposed._transpose = self
+        return transposed
