@@ -1,5 +1,6 @@
 """The model's own probabilities, before any sampling option changes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,12 @@ class Logprob:
 
     token: int
     logprob: float
-    top: dict[int, float]
+    utf8: bytes  # a token may hold part of a character
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="replace")
 
 
 def likeliest(logits: Floats, count: int) -> NDArray[np.int32]:
@@ -38,9 +44,14 @@ def log_total(logits: Floats) -> float:
     return float(best) + float(np.log(np.exp(shifted, out=shifted).sum()))
 
 
-def token_logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
+def token_logprob(
+    logits: Floats, token: int, alternatives: int, token_bytes: Callable[[int], bytes]
+) -> Logprob:
     """The entry of `reply.logprobs` for a token that was chosen from `logits`."""
     total = log_total(logits)
+
+    def entry(token: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+        return Logprob(token, float(logits[token]) - total, token_bytes(token), top)
+
     best = likeliest(logits, alternatives).tolist() if alternatives else []
-    top = {other: float(logits[other]) - total for other in best}
-    return Logprob(token, float(logits[token]) - total, top)
+    return entry(token, tuple(map(entry, best)))

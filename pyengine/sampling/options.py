@@ -172,6 +172,7 @@ class Options(TypedDict, total=False):
             lambda value: _require(value, str, Mapping),
         ),
     ]
+    parallel_tool_calls: Annotated[bool, _switch("Allow several tool calls in one reply", True)]
     template_args: Annotated[
         Mapping[str, Any],
         Option(
@@ -194,7 +195,7 @@ OPTIONS: Mapping[str, Option] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-_CHAT_ONLY = ("tools", "tool_choice", "template_args", "overflow")
+_CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "template_args", "overflow")
 
 
 def check_option(name: str, value: object) -> Any:
