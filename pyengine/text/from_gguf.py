@@ -1,0 +1,106 @@
+"""Reading a vocabulary from GGUF metadata."""
+
+import logging
+from array import array
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyengine.errors import ModelFileError, UnsupportedModelError
+from pyengine.text.splitting import GEMMA4, PRE_TOKENIZERS, sentencepiece_splitting
+from pyengine.text.vocabulary import Kind, Vocabulary
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE_KEY = "tokenizer.chat_template"
+ROLE_KEYS = {
+    "bos": "bos_token_id",
+    "eos": "eos_token_id",
+    "unk": "unknown_token_id",
+    "pad": "padding_token_id",
+    "sep": "seperator_token_id",  # as the format spells it
+    "mask": "mask_token_id",
+}
+END_KEYS = ("eot_token_id", "eom_token_id")
+_FILL_IN_END_KEYS = ("fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
+
+
+def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    keys = {key.removeprefix(PREFIX): metadata[key] for key in metadata if key.startswith(PREFIX)}
+    if "tokens" not in keys:
+        raise ModelFileError("the file holds no tokenizer; pass one's path or hub id as tokenizer")
+    model, tokens = keys.get("model"), list(keys["tokens"])
+    if model not in _MODELS:
+        raise UnsupportedModelError(
+            f"the tokenizer model {model!r} is not supported; supported: {', '.join(_MODELS)}"
+        )
+    named = {role: int(keys[key]) for role, key in ROLE_KEYS.items() if key in keys}
+    ends = {int(keys[key]) for key in END_KEYS + _FILL_IN_END_KEYS if key in keys}
+    kinds = keys.get("token_type", [Kind.NORMAL] * len(tokens))
+    fields: dict[str, Any] = {
+        "tokens": tokens,
+        "kinds": bytes(iter(kinds)),
+        # Converters write -1, or an id past the end, for a role that no token has.
+        "roles": {role: token for role, token in named.items() if 0 <= token < len(tokens)},
+        "end_tokens": frozenset(ends),
+        "add_eos": bool(keys.get("add_eos_token")),
+        "templates": {
+            key.removeprefix(TEMPLATE_KEY)[1:] or "default": str(metadata[key])
+            for key in metadata
+            if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
+        },
+    }
+    vocabulary = _MODELS[model](keys, fields)
+    name = str(metadata.get("general.name", "")).lower()
+    if model == "llama" and ("phi-3" in name or "phi3" in name):
+        return replace(vocabulary, strips_right=_phi3_stripping(vocabulary))
+    return vocabulary
+
+
+def _byte_level(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    name = keys.get("pre") or "default"
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedModelError(
+            f"the pre-tokenizer {name!r} is not supported; pass the model's hub id or folder as "
+            f"tokenizer. Supported: {', '.join(sorted(PRE_TOKENIZERS))}"
+        )
+    if name == "default":
+        logger.warning(
+            "the file names no pre-tokenizer, so text may not be cut as the model expects; "
+            "pass the model's hub id or folder as tokenizer"
+        )
+    rule = PRE_TOKENIZERS[name]
+    return Vocabulary(
+        **fields,
+        splitting=rule.splitting,
+        merges=keys.get("merges"),
+        whole_words=rule.whole_words,
+        add_bos=bool(keys.get("add_bos_token", rule.whole_words)),
+    )
+
+
+def _sentencepiece(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    scores = keys.get("scores")
+    return Vocabulary(
+        **fields | {"roles": {"unk": 0, "bos": 1, "eos": 2} | fields["roles"]},
+        splitting=sentencepiece_splitting(add_space=keys.get("add_space_prefix", True)),
+        scores=None if scores is None else array("f", scores),
+        add_bos=bool(keys.get("add_bos_token", True)),
+    )
+
+
+def _gemma4(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    # Early files say that BOS is not added, and the model is lost without it.
+    return Vocabulary(
+        **fields, splitting=GEMMA4, merges=keys["merges"], whole_line_breaks=True, add_bos=True
+    )
+
+
+def _phi3_stripping(vocabulary: Vocabulary) -> frozenset[int]:
+    """Phi-3's added tokens swallow the white space after them, which no key records."""
+    added = vocabulary.ids_of(Kind.CONTROL, Kind.USER_DEFINED)
+    return frozenset(t for t in added if vocabulary.tokens[t] not in ("<s>", "<|endoftext|>"))
+
+
+_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}

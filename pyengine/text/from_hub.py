@@ -1,0 +1,237 @@
+"""Reading a vocabulary from the files of a hub folder."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyengine.checkpoints import Checkpoint
+from pyengine.checkpoints.files import parsing
+from pyengine.errors import ModelFileError, UnsupportedModelError
+from pyengine.text.sentencepiece import sentencepiece_vocabulary
+from pyengine.text.splitting import PRE_TOKENIZERS, SPACE, Splitting, Step, flattened
+from pyengine.text.vocabulary import BYTE_SPELLING, Kind, Vocabulary, padding
+
+Json = Mapping[str, Any]
+
+_ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+_MOST_TOKENS = 2**22
+
+
+def hub_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    config = checkpoint.read_json("tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # which replaced this file
+        config |= checkpoint.read_json("special_tokens_map.json")
+    vocabulary = _read_tokens(checkpoint, config)
+    with parsing(f"The tokenizer's settings in {checkpoint.name}"):
+        vocabulary = _with_added(vocabulary, _configured_tokens(checkpoint, config))
+        return replace(
+            _with_roles(vocabulary, checkpoint, config), templates=_templates(checkpoint, config)
+        )
+
+
+def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
+    if description := checkpoint.read_json("tokenizer.json"):
+        with parsing(f"tokenizer.json of {checkpoint.name}"):
+            return _from_description(description)
+    if (model := checkpoint.read_file("tokenizer.model")) is not None:
+        with parsing(f"tokenizer.model of {checkpoint.name}"):
+            vocabulary = _as_transformers_runs_it(sentencepiece_vocabulary(model), config)
+    elif (merges := checkpoint.read_file("merges.txt")) is not None:
+        with parsing(f"vocab.json or merges.txt of {checkpoint.name}"):
+            vocabulary = _from_merges(checkpoint, merges.decode("utf-8-sig"), config)
+    else:
+        raise ModelFileError(
+            f"{checkpoint.name} has no tokenizer.json, tokenizer.model, or vocab.json with "
+            "merges.txt; pass a tokenizer's path or hub id as tokenizer"
+        )
+    return replace(
+        vocabulary,
+        add_bos=config.get("add_bos_token", vocabulary.add_bos),
+        add_eos=config.get("add_eos_token", False),
+    )
+
+
+def _from_description(description: Json) -> Vocabulary:
+    model = description["model"]
+    algorithm = model.get("type", "BPE" if "merges" in model else "WordPiece")
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        algorithm += " with word markers"
+    if algorithm not in ("BPE", "Unigram"):
+        raise UnsupportedModelError(
+            f"the tokenizer model {algorithm!r} is not supported; supported: BPE, Unigram"
+        )
+    merges = scores = None
+    if algorithm == "BPE":
+        tokens, kinds = _by_id(model["vocab"])
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
+        unknown = model["vocab"].get(model.get("unk_token"))
+    else:
+        tokens, scores = map(list, zip(*model["vocab"], strict=True))
+        kinds, unknown = bytearray([Kind.NORMAL]) * len(tokens), model.get("unk_id")
+    if model.get("byte_fallback"):
+        for token, spelling in enumerate(tokens):
+            if spelling.startswith("<0x") and BYTE_SPELLING.fullmatch(spelling):
+                kinds[token] = Kind.BYTE
+    vocabulary = Vocabulary(
+        tokens=tokens,
+        kinds=bytes(kinds),
+        splitting=Splitting(description.get("normalizer"), description.get("pre_tokenizer")),
+        merges=merges,
+        scores=scores,
+        unigram=algorithm == "Unigram",
+        whole_words=bool(model.get("ignore_merges")),
+        roles={} if unknown is None else {"unk": unknown},
+    )
+    vocabulary = _with_added(vocabulary, description.get("added_tokens", ()))
+    return _with_frame(vocabulary, description.get("post_processor"))
+
+
+def _by_id(ids: Mapping[str, int]) -> tuple[list[str], bytearray]:
+    size = _checked_size(ids.values())
+    tokens, kinds = [""] * size, bytearray([Kind.UNUSED]) * size
+    normal = int(Kind.NORMAL)
+    for spelling, token in ids.items():
+        tokens[token], kinds[token] = spelling, normal
+    return [spelling or padding(token) for token, spelling in enumerate(tokens)], kinds
+
+
+def _checked_size(ids: Iterable[int]) -> int:
+    ids = list(ids)
+    if min(ids) < 0 or max(ids) >= _MOST_TOKENS:
+        raise ValueError(f"its token ids are not within 0 to {_MOST_TOKENS - 1}")
+    return max(ids) + 1
+
+
+def _with_frame(vocabulary: Vocabulary, post_processor: Step | None) -> Vocabulary:
+    """Take BOS and EOS from what the post-processor puts around a text."""
+    before: list[int] = []
+    after: list[int] = []
+    for step in flattened(post_processor):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            before, after = [step["cls"][1]], [step["sep"][1]]
+        side = before
+        for part in step.get("single", ()):
+            if "Sequence" in part:
+                side = after
+            else:
+                side += step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+    if len(before) > 1 or len(after) > 1:
+        raise UnsupportedModelError("the tokenizer puts several tokens at one end of a text")
+    frame = {role: side[0] for role, side in (("bos", before), ("eos", after)) if side}
+    roles = {**vocabulary.roles, **frame}
+    return replace(vocabulary, roles=roles, add_bos=bool(before), add_eos=bool(after))
+
+
+def _as_transformers_runs_it(vocabulary: Vocabulary, config: Json) -> Vocabulary:
+    """Unlike SentencePiece, transformers adds no space before one, nor after a control token."""
+    if not config or vocabulary.unigram or not vocabulary.splitting.adds_space:
+        return vocabulary
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    step = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+    return replace(vocabulary, splitting=Splitting(None, step))
+
+
+def _from_merges(checkpoint: Checkpoint, merges: str, config: Json) -> Vocabulary:
+    """These two files do not say how words are cut; the tokenizer's class does."""
+    ids = checkpoint.read_json("vocab.json")
+    if not ids:
+        raise ModelFileError(f"{checkpoint.name} has merges.txt but no vocab.json")
+    family = config.get("tokenizer_class") or checkpoint.metadata.get("model_type", "")
+    family = family.lower().removesuffix("fast").removesuffix("tokenizer")
+    if family.startswith("qwen"):
+        pre_tokenizer = PRE_TOKENIZERS["qwen35" if family.startswith("qwen3_5") else "qwen2"]
+        splitting = replace(pre_tokenizer.splitting, normalizer={"type": "NFC"})
+    else:
+        step = {"type": "ByteLevel", "trim_offsets": False, "use_regex": True}
+        splitting = Splitting(
+            None, step | {"add_prefix_space": bool(config.get("add_prefix_space"))}
+        )
+    tokens, kinds = _by_id(ids)
+    pairs = [line for line in merges.splitlines() if line and not line.startswith("#version")]
+    roles = {"eos": ids["<|endoftext|>"]} if "<|endoftext|>" in ids else {}
+    return Vocabulary(
+        tokens=tokens, kinds=bytes(kinds), splitting=splitting, merges=pairs, roles=roles
+    )
+
+
+def _configured_tokens(checkpoint: Checkpoint, config: Json) -> Iterator[Json]:
+    if "added_tokens_decoder" in config:
+        for token, added in config["added_tokens_decoder"].items():
+            yield {**added, "id": int(token)}
+    else:
+        for content, token in checkpoint.read_json("added_tokens.json").items():
+            yield {"content": content, "id": token}
+
+
+def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabulary:
+    added = {entry["id"]: entry for entry in added_tokens}
+    if not added:
+        return vocabulary
+    vocabulary = vocabulary.resized(max(len(vocabulary.tokens), _checked_size(added)))
+    tokens, kinds = list(vocabulary.tokens), bytearray(vocabulary.kinds)
+    for token, entry in added.items():
+        if not isinstance(entry["content"], str):
+            raise ValueError(f"added token {token} is not text")
+        if kinds[token] in (Kind.NORMAL, Kind.UNUSED) or entry.get("special"):
+            tokens[token] = entry["content"]
+            kinds[token] = Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED
+    return replace(
+        vocabulary,
+        tokens=tokens,
+        kinds=bytes(kinds),
+        strips_left=vocabulary.strips_left | {t for t in added if added[t].get("lstrip")},
+        strips_right=vocabulary.strips_right | {t for t in added if added[t].get("rstrip")},
+    )
+
+
+def _with_roles(vocabulary: Vocabulary, checkpoint: Checkpoint, config: Json) -> Vocabulary:
+    """Tokens that have a role or are listed as special are control tokens."""
+    tokens, kinds = vocabulary.tokens, bytearray(vocabulary.kinds)
+    model = {**checkpoint.metadata, **(checkpoint.metadata.get("text_config") or {})}
+    roles = dict(vocabulary.roles)
+    for role in _ROLES:
+        named = _find(vocabulary, config.get(f"{role}_token"))
+        if f"{role}_token" not in config and role not in roles and role != "pad":
+            named = _listed(model.get(f"{role}_token_id"), len(tokens))
+        if named:
+            roles[role] = named[0]
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    for special in listed.values() if isinstance(listed, dict) else listed:
+        for token in _find(vocabulary, special):
+            kinds[token] = Kind.CONTROL
+    for role, token in roles.items():
+        # An id from config.json may be a class's default, which names some ordinary token.
+        if f"{role}_token" in config or (tokens[token].startswith("<") and len(tokens[token]) > 2):
+            kinds[token] = Kind.UNKNOWN if kinds[token] == Kind.UNKNOWN else Kind.CONTROL
+    generation = checkpoint.read_json("generation_config.json")
+    ends = _listed(
+        (generation if "eos_token_id" in generation else model).get("eos_token_id"), len(tokens)
+    )
+    return replace(vocabulary, kinds=bytes(kinds), roles=roles, end_tokens=frozenset(ends))
+
+
+def _find(vocabulary: Vocabulary, named: str | Json | None) -> list[int]:
+    spelling = named["content"] if isinstance(named, Mapping) else named
+    try:
+        return [vocabulary.tokens.index(spelling)] if spelling else []
+    except ValueError:
+        return []
+
+
+def _listed(ids: int | list[int] | None, size: int) -> list[int]:
+    return [token for token in ([ids] if isinstance(ids, int) else ids or []) if 0 <= token < size]
+
+
+def _templates(checkpoint: Checkpoint, config: Json) -> dict[str, str]:
+    files = {"default": "chat_template", "tool_use": "additional_chat_templates/tool_use"}
+    found = {name: checkpoint.read_file(f"{stem}.jinja") for name, stem in files.items()}
+    if any(found.values()):
+        return {name: text.decode("utf-8-sig") for name, text in found.items() if text}
+    named = config.get("chat_template") or checkpoint.read_json("chat_template.json").get(
+        "chat_template", []
+    )
+    if isinstance(named, str):
+        return {"default": named}
+    return {entry["name"]: entry["template"] for entry in named}

@@ -1,0 +1,27 @@
+"""A rendered chat, and what it says about the reply to come."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """How a thinking model marks its reasoning."""
+
+    opener: str
+    closer: str
+    opened: bool = False  # the prompt ends with the opener, so the reply starts as reasoning
+
+    @property
+    def tokens(self) -> tuple[str, str]:
+        """The markers' spellings as tokens: Gemma 4's opener is a token and then a word."""
+        return self.opener.removesuffix("thought"), self.closer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation as the model reads it."""
+
+    tokens: list[int]
+    text: str
+    boundaries: list[int]  # how many tokens there are up to the end of each finished turn
+    reasoning: Reasoning | None  # None for a model that does not think aloud

@@ -1,0 +1,145 @@
+"""Cutting text into the words within which tokens are joined, and how those words are spelled."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pyengine.errors import UnsupportedModelError
+
+Step = dict[str, Any]  # a normalizer or pre-tokenizer, as tokenizer.json writes it
+
+SPACE = "▁"
+
+# Byte-level vocabularies spell a printable Latin-1 byte as itself, and the rest from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+LETTER_TO_BYTE = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A normalizer and a pre-tokenizer, run by the `tokenizers` package."""
+
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+
+    def words(self, text: str, *, first: bool = True) -> list[str]:
+        """The words of `text`, spelled as tokens are. `first` says that no token precedes it."""
+        pipeline = self._first if first else self._later
+        if pipeline.normalizer:
+            text = pipeline.normalizer.normalize_str(text)
+        if pipeline.pre_tokenizer:
+            return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
+        return [text]
+
+    @cached_property
+    def byte_level(self) -> bool:
+        """Whether tokens spell bytes. Otherwise they spell characters, with ▁ for a space."""
+        steps = [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]
+        return any(step["type"] == "ByteLevel" for step in steps)
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a text is given a leading space, which decoding takes off again."""
+        return self.words("a")[0].startswith(SPACE)
+
+    @cached_property
+    def _first(self) -> Any:
+        return self._build(json.dumps(self.pre_tokenizer))
+
+    @cached_property
+    def _later(self) -> Any:
+        scheme = '"prepend_scheme": "{}"'.format
+        return self._build(json.dumps(self.pre_tokenizer).replace(scheme("first"), scheme("never")))
+
+    def _build(self, pre_tokenizer: str) -> Any:
+        import tokenizers
+
+        description = {
+            "normalizer": self.normalizer,
+            "pre_tokenizer": json.loads(pre_tokenizer),
+            "model": {"type": "BPE", "vocab": {}, "merges": []},
+        }
+        try:
+            return tokenizers.Tokenizer.from_str(json.dumps(description))
+        except Exception as error:  # the package raises nothing narrower
+            raise UnsupportedModelError(
+                f"the tokenizer's normalizer or pre-tokenizer cannot be built: {error}"
+            ) from error
+
+
+def flattened(step: Step | None) -> Iterator[Step]:
+    """A step, and those within it if it is a sequence."""
+    if step:
+        yield step
+        for key in "normalizers", "pretokenizers", "processors":
+            for inner in step.get(key, ()):
+                yield from flattened(inner)
+
+
+def replacing(pattern: str, content: str) -> Step:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+def _isolating(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def sentencepiece_splitting(*before: Step, add_space: bool) -> Splitting:
+    """SentencePiece's own way: a space is added even to text that starts with one."""
+    prefix = [{"type": "Prepend", "prepend": SPACE}] if add_space else []
+    steps = [*before, *prefix, replacing(" ", SPACE)]
+    return Splitting({"type": "Sequence", "normalizers": steps})
+
+
+def _byte_level(*patterns: str) -> Splitting:
+    spell = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
+    steps = [*map(_isolating, patterns), {"type": "ByteLevel", **spell}]
+    return Splitting(None, {"type": "Sequence", "pretokenizers": steps})
+
+
+_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
+_GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _by_letters(number: str, letters: str = r"\p{L}") -> Splitting:
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return _byte_level(f"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+|{number}|{symbols}|{_BLANKS}")
+
+
+def _by_case(number: str, ending: str = "") -> Splitting:
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return _byte_level(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}")
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    """What a name in GGUF's `tokenizer.ggml.pre` stands for."""
+
+    splitting: Splitting
+    whole_words: bool = False  # these also add BOS unless the file says otherwise
+
+
+_FAMILIES = {
+    "gpt-2 phi-2 mpt olmo": PreTokenizer(_byte_level(_GPT2)),
+    "smollm starcoder refact command-r": PreTokenizer(_byte_level(_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_by_letters(_THREE_DIGITS), True),
+    "dbrx smaug-bpe glm4": PreTokenizer(_by_letters(_THREE_DIGITS)),
+    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_by_letters(_DIGIT)),
+    "qwen35": PreTokenizer(_by_letters(_DIGIT, r"\p{L}\p{M}")),
+    "tekken": PreTokenizer(_by_case(_DIGIT), True),
+    "gpt-4o llama4": PreTokenizer(_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")),
+    "deepseek-coder": PreTokenizer(
+        _byte_level(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    ),
+    "default": PreTokenizer(_byte_level(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+}
+PRE_TOKENIZERS = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+
+# Gemma 4 keeps each run of line breaks apart from the text around it.
+GEMMA4 = Splitting(replacing(" ", SPACE), _isolating(r"\n+"))

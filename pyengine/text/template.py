@@ -1,0 +1,104 @@
+"""Rendering a conversation into the token ids that a model was trained on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pyengine.errors import Error, ModelFileError, UnsupportedModelError
+from pyengine.text.messages import Messages, checked_messages
+from pyengine.text.prompt import Prompt, Reasoning
+from pyengine.text.quoting import Quoting
+from pyengine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_REASONING = (
+    Reasoning("<think>", "</think>"),
+    Reasoning("<|channel>thought", "<channel|>"),
+    Reasoning("[THINK]", "[/THINK]"),
+)
+
+
+class ChatTemplate:
+    """The model's chat template, or the Jinja `source` given in its place.
+
+    It is compiled when first used, so a model with a broken template can still generate.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+        if source is not None and not (isinstance(source, str) and ("{{" in source)):
+            raise ValueError(f"chat_template must be a Jinja template's text, not {source!r:.60}")
+        self._tokenizer = tokenizer
+        self._sources = tokenizer.templates if source is None else {"default": source}
+        self._fault: type[Error | ValueError] = ModelFileError if source is None else ValueError
+        self._compiled: dict[str, Template] = {}
+        self.source = self._sources.get("default")
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> Prompt:
+        """The prompt for a conversation. Only the template itself can write control tokens."""
+        source = self._sources.get("tool_use", self.source) if tools else self.source
+        if source is None:
+            raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
+        if reserved := [name for name in _RESERVED if name in (template_args or {})]:
+            raise ValueError(f"template_args cannot set {reserved[0]!r}")
+        tokenizer = self._tokenizer
+        given = {"messages": checked_messages(messages), "tools": tools, **(template_args or {})}
+        quoting = Quoting(tokenizer.controls.ids, source, given)
+        variables = {
+            **self._token_variables(),
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+            **{name: quoting.quote(value) for name, value in given.items()},
+        }
+        # Roles are checked, and some templates build their control tokens from them.
+        for quoted, message in zip(variables["messages"], given["messages"], strict=True):
+            quoted["role"] = message["role"]
+        marked = self._run(source, variables)
+
+        parts = tokenizer.controls.split(marked)
+        tokens = tokenizer.encode_parts(
+            quoting.unquote(part) if isinstance(part, str) else part for part in parts
+        )
+        ends = [index for index, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
+        text = quoting.unquote(marked)
+        return Prompt(tokens, text, ends, self._reasoning(source, text))
+
+    def _token_variables(self) -> dict[str, Any]:
+        vocabulary = self._tokenizer.vocabulary
+        return {f"{role}_token": vocabulary.tokens[t] for role, t in vocabulary.roles.items()}
+
+    def _run(self, source: str, variables: Mapping[str, Any]) -> str:
+        from jinja2 import TemplateSyntaxError
+
+        from pyengine.text import sandbox
+
+        try:
+            if source not in self._compiled:
+                self._compiled[source] = sandbox.compile_template(source)
+            return sandbox.render(self._compiled[source], variables)
+        except sandbox.Refusal as error:
+            raise ValueError(f"the chat template refuses this conversation: {error}") from None
+        except TemplateSyntaxError as error:
+            problem = f"has a syntax error on line {error.lineno}: {error.message}"
+        except Exception as error:  # a template can provoke any of Python's errors
+            problem = f"failed: {error}"
+        raise self._fault(f"the chat template {problem:.300}; {_ADVICE}")
+
+    def _reasoning(self, source: str, text: str) -> Reasoning | None:
+        for markers in _REASONING:
+            if markers.closer in source or markers.opener in source or self._knows(markers.closer):
+                return replace(markers, opened=text.rstrip().endswith(markers.opener))
+        return None
+
+    def _knows(self, spelling: str) -> bool:
+        return self._tokenizer.token_id(spelling) is not None

@@ -1,0 +1,120 @@
+"""Stating a tokenizer and its templates as GGUF metadata."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyengine.errors import UnsupportedModelError
+from pyengine.text.from_gguf import END_KEYS, PREFIX, ROLE_KEYS, TEMPLATE_KEY
+from pyengine.text.splitting import GEMMA4, PRE_TOKENIZERS, SPACE
+from pyengine.text.tokenizer import Tokenizer
+from pyengine.text.vocabulary import Kind, Vocabulary
+
+# Every two pre-tokenizers cut this differently. NFC, which GGUF cannot state, leaves it alone.
+_PROBE = (
+    "He's sure they'LL go:  camelCase HTTPServer 1234567 x2   89 (a/b).\n/c\r\n\n\t d $+~ ...!\n"
+    "नमस्ते ภาษาไทยที่ 中文，字 한글 Ünï ½² ﬁ 🙂  "
+)
+# llama.cpp's parsers must see these in Gemma 4's replies.
+_SHOWN = re.compile(
+    r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>'
+)
+_CONTROL = re.compile(r"<[|｜].+[|｜]>")
+
+
+def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> dict[str, Any]:
+    """The `tokenizer.*` keys for a model whose embedding has `size` rows.
+
+    Values are str, bool, np.uint32, lists of str, or arrays of np.int32 or np.float32.
+    """
+    vocabulary = tokenizer.vocabulary.resized(size)
+    if vocabulary.unigram:
+        raise UnsupportedModelError("a unigram tokenizer cannot be written to GGUF; only BPE can")
+    keys: dict[str, Any] = {"tokens": list(vocabulary.tokens), "token_type": _kinds(vocabulary)}
+    if vocabulary.splitting.byte_level:
+        keys |= {"model": "gpt2", "pre": _pre_tokenizer(vocabulary), "merges": _merges(vocabulary)}
+    elif architecture == "gemma4" or vocabulary.splitting == GEMMA4:
+        keys |= _spaces(vocabulary) | {"model": "gemma4", "merges": _merges(vocabulary)}
+    else:
+        keys |= _spaces(vocabulary) | {"model": "llama", "pre": "default"}
+        keys["scores"] = _scores(vocabulary)
+    keys |= {ROLE_KEYS[role]: np.uint32(token) for role, token in vocabulary.roles.items()}
+    # Two keys are all there is for further end tokens, so those known by spelling come last.
+    ends = (vocabulary.end_tokens | tokenizer.end_tokens) - {tokenizer.eos}
+    unspelled = sorted(token for token in ends - tokenizer.spelled_ends if token < size)
+    keys |= dict(zip(END_KEYS, map(np.uint32, unspelled), strict=False))
+    keys |= {"add_bos_token": vocabulary.add_bos, "add_eos_token": vocabulary.add_eos}
+    return {PREFIX + key: value for key, value in keys.items()} | _templates(vocabulary)
+
+
+def _kinds(vocabulary: Vocabulary) -> np.ndarray:
+    kinds = np.frombuffer(vocabulary.kinds, np.uint8).astype(np.int32)
+    for token in vocabulary.ids_of(Kind.CONTROL, Kind.USER_DEFINED):
+        if _SHOWN.fullmatch(vocabulary.tokens[token]):
+            kinds[token] = Kind.USER_DEFINED
+        elif _CONTROL.fullmatch(vocabulary.tokens[token]):
+            kinds[token] = Kind.CONTROL
+    return kinds
+
+
+def _pre_tokenizer(vocabulary: Vocabulary) -> str:
+    """One rule can be written in many ways, so it is recognised by what it does."""
+    words = vocabulary.splitting.words(_PROBE)
+    alike = {
+        name: rule for name, rule in PRE_TOKENIZERS.items() if rule.splitting.words(_PROBE) == words
+    }
+    for name, rule in alike.items():
+        if rule.whole_words == vocabulary.whole_words:
+            return name
+    raise UnsupportedModelError(
+        "GGUF has no name for the way this tokenizer cuts text into words; "
+        f"supported: {', '.join(sorted(PRE_TOKENIZERS))}"
+    )
+
+
+def _spaces(vocabulary: Vocabulary) -> dict[str, Any]:
+    splitting = vocabulary.splitting
+    if "".join(splitting.words(_PROBE)).removeprefix(SPACE) != _PROBE.replace(" ", SPACE):
+        raise UnsupportedModelError("GGUF cannot state how this tokenizer normalizes text")
+    tokens = list(vocabulary.tokens)
+    for token in vocabulary.ids_of(Kind.USER_DEFINED):
+        tokens[token] = tokens[token].replace(SPACE, " ")
+    return {"tokens": tokens, "add_space_prefix": splitting.adds_space}
+
+
+def _merges(vocabulary: Vocabulary) -> Sequence[str]:
+    """The stored merges, or else every way to make a token from two others, best token first."""
+    if vocabulary.merges is not None:
+        return list(vocabulary.merges)
+    ids = vocabulary.ids_of(Kind.NORMAL)
+    if vocabulary.scores is not None:
+        ids.sort(key=vocabulary.scores.__getitem__, reverse=True)
+    known = dict.fromkeys(vocabulary.tokens[token] for token in ids)
+    return [
+        f"{token[:cut]} {token[cut:]}"
+        for token in known
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _scores(vocabulary: Vocabulary) -> np.ndarray:
+    """The stored scores, or else ones that rank each token as its first merge does."""
+    if vocabulary.scores is not None:
+        return np.array(vocabulary.scores, np.float32)
+    ranks: dict[str, int] = {}
+    for pair in _merges(vocabulary):
+        ranks.setdefault(pair.replace(" ", ""), len(ranks))
+    return -np.array([ranks.get(token, len(ranks)) for token in vocabulary.tokens], np.float32)
+
+
+def _templates(vocabulary: Vocabulary) -> dict[str, Any]:
+    named = {name: text for name, text in vocabulary.templates.items() if name != "default"}
+    keys: dict[str, Any] = {f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()}
+    if named:
+        keys["tokenizer.chat_templates"] = list(named)
+    if "default" in vocabulary.templates:
+        keys[TEMPLATE_KEY] = vocabulary.templates["default"]
+    return keys

@@ -1,0 +1,84 @@
+"""What every tokenizer file is read into."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+from pyengine.errors import ModelFileError
+from pyengine.text.splitting import Splitting
+
+BYTE_SPELLING = re.compile("<0x[0-9A-F]{2}>")
+
+
+class Kind(IntEnum):
+    """A token's role, numbered as in GGUF and SentencePiece."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4  # matched whole wherever it is spelled, and shown
+    UNUSED = 5
+    BYTE = 6
+
+
+def padding(token: int) -> str:
+    """The spelling of an id that no token has."""
+    return f"[PAD{token}]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """The tokens of a model, and the rules by which text becomes them."""
+
+    tokens: Sequence[str]
+    kinds: bytes  # the Kind of each token
+    splitting: Splitting
+    # Pairs are joined in the order of the merges ("left right"), else of the joined tokens'
+    # scores, else of their ids.
+    merges: Sequence[str] | None = None
+    scores: Sequence[float] | None = None
+    unigram: bool = False  # the scores are a unigram model's, and nothing is joined
+    whole_words: bool = False  # a word that is a token is taken without joining
+    whole_line_breaks: bool = False  # likewise, but only a run of line breaks
+    # Added tokens that swallow the white space before or after them.
+    strips_left: frozenset[int] = frozenset()
+    strips_right: frozenset[int] = frozenset()
+    roles: Mapping[str, int] = field(default_factory=dict)  # "bos", "eos", "unk", "pad"...
+    end_tokens: frozenset[int] = frozenset()  # those that the files name beside "eos"
+    add_bos: bool = False
+    add_eos: bool = False
+    templates: Mapping[str, str] = field(default_factory=dict)  # "default", "tool_use"...
+
+    def __post_init__(self) -> None:
+        size = len(self.tokens)
+        for name, column in ("types", self.kinds), ("scores", self.scores):
+            if column is not None and len(column) != size:
+                raise ModelFileError(f"the tokenizer has {size} tokens but {len(column)} {name}")
+        for role, token in [*self.roles.items(), *(("end", end) for end in self.end_tokens)]:
+            if not 0 <= token < size:
+                raise ModelFileError(f"the {role} token {token} is not among the {size} tokens")
+        for token in self.ids_of(Kind.BYTE):
+            if not BYTE_SPELLING.fullmatch(self.tokens[token]):
+                raise ModelFileError(f"byte token {token} is spelled {self.tokens[token]!r}")
+
+    def resized(self, size: int) -> "Vocabulary":
+        """This vocabulary cut to `size`, or padded to it with unused tokens."""
+        extra = range(len(self.tokens), size)
+        return replace(
+            self,
+            tokens=[*self.tokens[:size], *map(padding, extra)],
+            kinds=self.kinds[:size] + bytes([Kind.UNUSED]) * len(extra),
+            scores=None if self.scores is None else [*self.scores[:size], *[-1e4] * len(extra)],
+            roles={role: token for role, token in self.roles.items() if token < size},
+            end_tokens=frozenset(token for token in self.end_tokens if token < size),
+        )
+
+    def ids_of(self, *kinds: Kind) -> list[int]:
+        """The tokens of the given kinds, found without a Python loop over the vocabulary."""
+        found = []
+        for kind in kinds:
+            index = -1
+            while (index := self.kinds.find(kind, index + 1)) >= 0:
+                found.append(index)
+        return found
