@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import numpy as np
@@ -149,3 +149,19 @@ def json_object(name: str, text: bytes) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise damaged(name, "it holds no JSON object")
     return parsed
+
+
+def require_inside(source: str, name: str) -> None:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise ModelFileError(
+            f"{source} names the file {name}, which lies outside it. Do not trust it."
+        )
+
+
+def naturals(numbers: Iterable[Any]) -> tuple[int, ...]:
+    """Sizes or offsets that a file states, checked before anything computes with them."""
+    numbers = tuple(numbers)
+    if len(numbers) > 32 or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
+        raise ValueError("it states an impossible shape or offset")
+    return numbers

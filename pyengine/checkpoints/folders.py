@@ -7,14 +7,14 @@ from pathlib import Path, PurePosixPath
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.containers import read_container
-from pyengine.checkpoints.files import damaged, json_object, parsing
+from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.gguf_reader import split_names
 from pyengine.checkpoints.layout import by_name, refuse_unfilled
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
-NEMO_CONFIG = "model_config.yaml"
+NEMO_CONFIGS = ("model_config.yaml", "context/model.yaml")  # NeMo 1 and 2
 USUAL_WEIGHTS = (  # best first
     "model.safetensors",
     "model.safetensors.index.json",
@@ -22,7 +22,6 @@ USUAL_WEIGHTS = (  # best first
     "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
-    NEMO_CONFIG,
 )
 WEIGHT_SUFFIXES = (".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -57,6 +56,10 @@ def choose_weights(source: str, names: Collection[str]) -> str:
 
 
 def open_folder(folder: Path, weights: bool) -> Checkpoint:
+    if any((folder / name).is_file() for name in NEMO_CONFIGS):
+        from pyengine.checkpoints.nemo_reader import read_unpacked
+
+        return read_unpacked(folder)
     names = {path.name for path in folder.iterdir() if not path.is_dir()}
     if not weights and names.intersection(TOKENIZER_FILES):
         return with_companions(Checkpoint("", "folder", "hub", {}, {}), folder)
@@ -65,10 +68,6 @@ def open_folder(folder: Path, weights: bool) -> Checkpoint:
 
 def open_file(path: Path) -> Checkpoint:
     """Open a file of any container, or the shards that an index lists."""
-    if path.name == NEMO_CONFIG:
-        from pyengine.checkpoints.nemo_reader import read_unpacked
-
-        return read_unpacked(path.parent)
     checkpoint = read_shards(path) if path.name.endswith(INDEX_SUFFIX) else read_weights(path)
     return with_companions(checkpoint, path.parent) if checkpoint.dialect == "hub" else checkpoint
 
@@ -127,11 +126,3 @@ def read_companion(folder: Path, name: str) -> bytes | None:
     require_inside(str(folder), name)
     path = folder / name
     return path.read_bytes() if path.is_file() else None
-
-
-def require_inside(source: str, name: str) -> None:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts:
-        raise ModelFileError(
-            f"{source} names the file {name}, which lies outside it. Do not trust it."
-        )

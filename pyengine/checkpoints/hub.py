@@ -73,8 +73,6 @@ def has_companions(cached: Path) -> bool:
     if cached.is_dir() or cached.name.lower().endswith(SELF_CONTAINED):
         return True
     beside = {path.name for path in cached.parent.iterdir()}
-    if cached.suffix == ".bin" and cached.name.startswith("adapter"):
-        return "adapter_config.json" in beside
     return "adapter_config.json" in beside or (
         CONFIG in beside and not beside.isdisjoint(TOKENIZER_FILES)
     )
@@ -146,7 +144,8 @@ def explaining(repository: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise FileNotFoundError(f"{repository} has no revision {revision}.") from error
     except (errors.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ConnectionError(
             f"{repository} is not a local path and is not in the cache, and the hub did not "
-            f"deliver it ({str(error).strip().splitlines()[0] if str(error) else type(error).__name__})."
+            f"deliver it: {reason}"
         ) from error

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, byte_size
-from pyengine.checkpoints.files import Cursor, MappedFile, json_object, parsing
+from pyengine.checkpoints.files import Cursor, MappedFile, json_object, naturals, parsing
 from pyengine.checkpoints.layout import place_tensors, refuse_types
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -26,9 +26,7 @@ def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
         )
         entries = []
         for name, entry in index.items():
-            shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
-            if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
-                raise region.damaged(f"tensor {name} has an impossible shape or offset")
+            shape, (start, stop) = naturals(entry["shape"]), naturals(entry["data_offsets"])
             if stop - start != byte_size(dtypes[name], shape):
                 raise region.damaged(f"tensor {name} of shape {shape} has {stop - start} bytes")
             entries.append((cursor.position + start, name, dtypes[name], shape))

@@ -1,0 +1,130 @@
+"""The members of zip and tar archives, as regions of a mapped file. Nothing is extracted."""
+
+import gzip
+import io
+import os
+import tarfile
+import tempfile
+import zipfile
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import IO, cast
+
+from pyengine.checkpoints.files import Cursor, MappedFile, Region, parsing, require_inside
+from pyengine.errors import ModelFileError
+
+# Weights hardly compress. What expands beyond this would only fill the disk.
+MOST_EXPANSION, SPARE_BYTES = 100, 2**26
+COPIED_AT_ONCE = 2**20
+MOST_TAR_PADDING = 2**20
+ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
+
+
+class RegionReader(io.RawIOBase):
+    """A region as a file object, which never allocates more than the region holds."""
+
+    def __init__(self, region: Region) -> None:
+        self._view, self._position = region.view(), 0
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = bytes(self._view[self._position : None if size < 0 else self._position + size])
+        self._position += len(chunk)
+        return chunk
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, len(self._view))[whence] + offset)
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+
+def reader(region: Region) -> IO[bytes]:
+    return cast(IO[bytes], RegionReader(region))
+
+
+def zip_members(region: Region) -> dict[str, Region]:
+    with parsing(region.name, *ZIP_ERRORS):
+        if not zipfile.is_zipfile(reader(region)):
+            raise ModelFileError(
+                f"{region.name} is incomplete: its {region.size:,} bytes lack the directory that "
+                "ends a zip archive. Download or copy it again."
+            )
+        archive = zipfile.ZipFile(reader(region))
+        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+        for entry in entries:
+            require_inside(region.name, entry.filename)
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            return zip_members(stored_copy(region, archive))
+    return dict(
+        member(region, entry.filename, data_offset(region, entry), entry.file_size)
+        for entry in entries
+    )
+
+
+def data_offset(region: Region, entry: zipfile.ZipInfo) -> int:
+    """Only the local header tells of the padding that aligns a member."""
+    header = Cursor(region.part(entry.header_offset, 30, entry.filename))
+    signature, name_bytes, extra_bytes = header.fields("4s22xHH")
+    if signature != b"PK\x03\x04":
+        raise region.damaged(f"{entry.filename} is not where its directory says")
+    return int(entry.header_offset + header.position + name_bytes + extra_bytes)
+
+
+def tar_members(region: Region) -> dict[str, Region]:
+    if region.view()[:2] == b"\x1f\x8b":
+        region = gunzipped(region)
+    members = {}
+    with parsing(region.name, tarfile.TarError), tarfile.TarFile(fileobj=reader(region)) as archive:
+        for entry in archive:
+            require_inside(region.name, entry.name)
+            if entry.isfile() and not entry.issparse():
+                name, content = member(region, entry.name, entry.offset_data, entry.size)
+                members[name] = content
+        # tarfile takes a broken header or a sudden end for the end of the archive.
+        padding = region.part(archive.offset, tarfile.BLOCKSIZE, "the rest of the archive")
+        if padding.array().any() or region.size - archive.offset > MOST_TAR_PADDING:
+            raise region.damaged(f"its members break off at byte {archive.offset:,}")
+    return members
+
+
+def member(archive: Region, name: str, offset: int, size: int) -> tuple[str, Region]:
+    name = str(PurePosixPath(name))  # drops a leading "./"
+    return name, replace(archive.part(offset, size, name), name=f"{name} in {archive.name}")
+
+
+def gunzipped(region: Region) -> Region:
+    with parsing(region.name, gzip.BadGzipFile), tempfile.TemporaryFile() as spool:
+        copy(gzip.GzipFile(fileobj=reader(region)), spool, region, spool)
+        return mapped_spool(spool, region)
+
+
+def stored_copy(region: Region, archive: zipfile.ZipFile) -> Region:
+    with tempfile.TemporaryFile() as spool:
+        with zipfile.ZipFile(spool, "w") as stored:
+            for name in dict.fromkeys(archive.namelist()):
+                with (
+                    archive.open(name) as source,
+                    stored.open(name, "w", force_zip64=True) as target,
+                ):
+                    copy(source, target, region, spool)
+        return mapped_spool(spool, region)
+
+
+def copy(
+    source: IO[bytes] | gzip.GzipFile, target: IO[bytes], packed: Region, spool: IO[bytes]
+) -> None:
+    while chunk := source.read(COPIED_AT_ONCE):
+        target.write(chunk)
+        if spool.tell() > MOST_EXPANSION * packed.size + SPARE_BYTES:
+            raise ModelFileError(
+                f"{packed.name} expands more than {MOST_EXPANSION} times, as no weights do. "
+                "If you trust it, store it without compression."
+            )
+
+
+def mapped_spool(spool: IO[bytes], packed: Region) -> Region:
+    """Map a nameless temporary file. It takes its source's date, to keep fingerprints stable."""
+    spool.flush()
+    os.utime(spool.fileno(), ns=(packed.file.modified, packed.file.modified))
+    return MappedFile(packed.name, spool).whole

@@ -1,0 +1,168 @@
+"""What `torch.save` writes: a zip archive, or before PyTorch 1.6 a run of pickles."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyengine.checkpoints.archives import reader, zip_members
+from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
+from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
+from pyengine.checkpoints.layout import by_name, refuse_types
+from pyengine.checkpoints.pickles import Call, read_pickle
+from pyengine.checkpoints.tensor import Tensor
+from pyengine.errors import ModelFileError, UnsupportedModelError
+
+DTYPE_NAME = r"torch\.(bool|(b?float|u?int|complex)\d\w*)"
+ALLOWED = re.compile(
+    r"collections\.OrderedDict"
+    r"|torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?)"
+    rf"|torch\.(Size|device|(cuda\.|storage\.)?[A-Za-z0-9]+Storage)|{DTYPE_NAME}"
+    r"|_io\.BytesIO|_codecs\.encode|(__builtin__|builtins)\.bytes"  # Megatron's `_extra_state`
+)
+STORAGE_TYPES = {
+    "DoubleStorage": "F64",
+    "FloatStorage": "F32",
+    "HalfStorage": "F16",
+    "BFloat16Storage": "BF16",
+    "LongStorage": "I64",
+    "IntStorage": "I32",
+    "ShortStorage": "I16",
+    "CharStorage": "I8",
+    "ByteStorage": "U8",
+    "BoolStorage": "BOOL",
+}
+WRAPPERS = ("state_dict", "model_state_dict", "model")  # where trainers put the weights
+MOST_NAME_BYTES = 2**24  # in all: a pickle can refer to one list any number of times
+
+
+def read_torch(path: Path, file: MappedFile) -> Checkpoint:
+    metadata, tensors, files = read_saved(file.whole)
+    return Checkpoint(
+        path.stem, "PyTorch", "hub", metadata, tensors, tuple({file: 0} | dict.fromkeys(files))
+    )
+
+
+def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[MappedFile]]:
+    """The plain values and the tensors of a saved object by dotted name, and the files in use."""
+    with parsing(region.name):
+        zipped = region.view()[:2] == b"PK"
+        saved, storages = read_zip(region) if zipped else read_pickles(region)
+        values = list(leaves(saved))
+        calls = [(name, value) for name, value in values if is_tensor(value)]
+        dtypes = {name: dtype_of(call) for name, call in calls}
+        refuse_types(
+            region.name, {name: dtype for name, dtype in dtypes.items() if dtype not in DTYPES}
+        )
+        tensors = by_name(region.name, (rebuild(name, call, storages) for name, call in calls))
+    metadata = {
+        name: value for name, value in values if isinstance(value, str | int | float | None)
+    }
+    return metadata, tensors, [storage.file for storage in storages.values()]
+
+
+def read_zip(region: Region) -> tuple[Any, dict[str, Region]]:
+    members = {name.partition("/")[2]: content for name, content in zip_members(region).items()}
+    if "data.pkl" not in members:
+        raise ModelFileError(f"{region.name} is a zip archive but no PyTorch file. Unpack it.")
+    if "byteorder" in members:
+        require_little_endian(region, members["byteorder"].view() == b"little")
+    saved = read_pickle(region.name, reader(members["data.pkl"]), ALLOWED)
+    return saved, {name.removeprefix("data/"): content for name, content in members.items()}
+
+
+def read_pickles(region: Region) -> tuple[Any, dict[str, Region]]:
+    stream = reader(region)
+    _, _, system, saved, keys = (read_pickle(region.name, stream, ALLOWED) for _ in range(5))
+    require_little_endian(region, system["little_endian"])
+    # A storage's length is in values, whose size only the tensors that use it can tell.
+    users = {storage_of(call)[2]: (name, call) for name, call in leaves(saved) if is_tensor(call)}
+    cursor, storages = Cursor(region, stream.tell()), {}
+    for key in keys:
+        name, call = users[key]
+        _, kind, _, _, count, view = storage_of(call)
+        dtype = STORAGE_TYPES.get(kind.name.rpartition(".")[2])
+        if dtype is None or view is not None:
+            refuse_types(region.name, {name: kind.name if view is None else "a storage view"})
+        cursor.what = f"tensor {name}"
+        if cursor.field("q") != count:
+            raise region.damaged(f"the data of tensor {name} is not where it should be")
+        storages[key] = region.part(cursor.position, byte_size(str(dtype), (count,)), cursor.what)
+        cursor.position += storages[key].size
+    return saved, storages
+
+
+def require_little_endian(region: Region, little: bool) -> None:
+    if not little:
+        raise UnsupportedModelError(f"{region.name} is big-endian. Save it again with torch.")
+
+
+def leaves(saved: Any) -> Iterator[tuple[str, Any]]:
+    """What nested dicts and lists hold, in order, each under the keys that lead to it."""
+    pending, budget = [("", saved)], MOST_NAME_BYTES
+    if isinstance(saved, dict):
+        wrapper = next((key for key in WRAPPERS if isinstance(saved.get(key), dict)), None)
+        if wrapper:
+            pending = [("", {**saved, wrapper: {}}), ("", saved[wrapper])]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, Call) and "._rebuild_parameter" in value.name:
+            value = value.arguments[0]
+        if not isinstance(value, dict | list | tuple):
+            yield name or "tensor", value
+            continue
+        for key, item in reversed(
+            list(value.items() if isinstance(value, dict) else enumerate(value))
+        ):
+            label = key if isinstance(key, str | int) else type(key).__name__
+            pending.append((f"{name}.{label}" if name else str(label), item))
+            budget -= len(pending[-1][0]) + 16
+            if budget < 0:
+                raise ValueError("its pickle holds too much, or holds itself")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Call) and "._rebuild_tensor" in value.name
+
+
+def storage_of(tensor: Call) -> tuple[Any, ...]:
+    """The word "storage", its class, key, device and length."""
+    return tuple(tensor.arguments[0].arguments)
+
+
+def dtype_of(tensor: Call) -> str:
+    named = tensor.arguments[6] if tensor.name.endswith("_v3") else storage_of(tensor)[1]
+    name: str = named.name.rpartition(".")[2]
+    return (STORAGE_TYPES | BY_NUMPY_NAME).get(name, name)
+
+
+def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
+    dtype, key = dtype_of(call), storage_of(call)[2]
+    if not isinstance(key, str) or key not in storages:
+        raise ValueError(f"it lacks the data of tensor {name}")
+    (offset,), shape, strides = map(naturals, (call.arguments[1:2], *call.arguments[2:4]))
+    if isinstance(call.arguments[-1], dict) and call.arguments[-1].get("neg"):
+        raise UnsupportedModelError(f"Tensor {name} is a negated view. Save a clone of it.")
+    width = DTYPES[dtype].block_bytes
+    if is_packed(shape, strides):
+        return storages[key].tensor(name, dtype, shape, offset * width if all(shape) else 0)
+    if is_packed(shape[::-1], strides[::-1]):
+        return storages[key].tensor(name, dtype, shape[::-1], offset * width).transposed()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    stored = storages[key].tensor(name, dtype, (span,), offset * width)
+    steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+    return Tensor(
+        name, dtype, shape, lambda: np.lib.stride_tricks.as_strided(stored.items(), shape, steps)
+    )
+
+
+def is_packed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    packed = 1
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if size != 1 and stride != packed:
+            return 0 in shape
+        packed *= size
+    return True
