@@ -1,0 +1,152 @@
+"""From a checkpoint of either dialect, and the caller's corrections, to a checked network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyengine.architectures import families
+from pyengine.architectures.lora import LoraSource, load_adapter
+from pyengine.architectures.network import Network
+from pyengine.architectures.settings import Settings, unsupported
+from pyengine.architectures.translation import Translation
+from pyengine.checkpoints import Checkpoint, Tensor, as_language_model
+from pyengine.errors import ModelFileError
+
+SHORT_NAMES = {
+    "rope_base": "rope.freq_base",
+    "rope_scale": "rope.scaling.factor",
+    "sliding_window": "attention.sliding_window",
+}
+# sentence-transformers' old flags and new names, and GGUF's numbers for them.
+HUB_POOLINGS = {"mean_tokens": 1, "mean": 1, "cls_token": 2, "cls": 2, "lasttoken": 3}
+
+
+def describe(
+    checkpoint: Checkpoint,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    lora: LoraSource | None = None,
+) -> Network:
+    """Recognise a checkpoint's family and check all its tensors, reading only the small ones.
+
+    `overrides` sets hyperparameters that the file lacks or has wrong: `context_length`,
+    `norm_eps`, `rope_base`, `rope_scale`, `sliding_window`, or a GGUF key without its prefix.
+    `lora` is an adapter's path or hub id, or a pair of that and a scale.
+    """
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(
+            f'overrides must be a dict such as {{"rope_base": 1e6}}, not {overrides!r}.'
+        )
+    checkpoint = as_language_model(checkpoint)
+    read = _from_hub if checkpoint.dialect == "hub" else _from_gguf
+    network = read(checkpoint, overrides or {})
+    # Asking for these traces the forward pass, and leaves no setting unread or unchecked.
+    _ = network.context_length, network.pooling
+    if idle := sorted(network.overridden - network.model.settings.read.keys()):
+        known = ["norm_eps", *SHORT_NAMES, *sorted(network.model.settings.read)]
+        raise ValueError(
+            f"This {network.architecture} model has no hyperparameter {', '.join(idle)}. "
+            f"overrides takes: {', '.join(known)}."
+        )
+    return network if lora is None else replace(network, adapter=load_adapter(lora, network))
+
+
+def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
+    if checkpoint.metadata.get("general.type") == "adapter":
+        raise ModelFileError(f"{checkpoint.name} is an adapter. Pass it as `lora`, with its model.")
+    architecture = checkpoint.metadata.get("general.architecture", "missing")
+    corrections = _corrections(architecture, overrides)
+    stated = _prefixed(architecture, corrections)
+    return Network(
+        architecture,
+        checkpoint.metadata | stated,
+        checkpoint.tensors,
+        assumed=checkpoint.assumed.difference(stated),
+        overridden=frozenset(corrections),
+    )
+
+
+def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
+    architecture, hub, config = _text_model(checkpoint)
+    config.refuse(hub.refused)
+    corrections = _corrections(architecture, overrides)
+    base = Settings(corrections, overridden=corrections).number("rope.freq_base", 0)
+    keys = hub.settings(config)
+    keys |= hub.rope(config, keys["attention.key_length"], base) | _pooling(checkpoint)
+
+    tensors = hub.tensors(checkpoint.tensors)
+    for name in [key for key in keys if key.endswith(".weight")]:
+        tensors[name] = Tensor.from_array(name, keys.pop(name).astype(np.float32))
+    layers = range(keys["block_count"])
+    promised = {f"blk.{i}.{name}" for name in hub.promised(config) for i in layers}
+    if not hub.is_tied(config):
+        promised.add("output.weight")
+    elif "token_embd.weight" not in tensors and "output.weight" in tensors:  # either may be saved
+        tensors["token_embd.weight"] = tensors.pop("output.weight").renamed("token_embd.weight")
+
+    return Network(
+        architecture,
+        {"general.architecture": architecture} | _prefixed(architecture, keys | corrections),
+        tensors,
+        hub_order=True,
+        assumed=checkpoint.assumed,
+        overridden=frozenset(corrections),
+        promised=frozenset(promised),
+        spelling=hub.hub_name,
+    )
+
+
+def _text_model(checkpoint: Checkpoint) -> tuple[str, Translation, Settings]:
+    """The architecture, translation and config of the model, or of its text part."""
+    config = Settings(checkpoint.metadata)
+    if (model_type := config.get("model_type")) is None:
+        raise ModelFileError(
+            f"{checkpoint.name} does not say what kind of model it is: it needs a config.json "
+            "with a model_type beside its weights. An adapter is passed as `lora`, with its model."
+        )
+    known = []
+    for architecture, hub in families.translations():
+        if model_type == hub.model_type:
+            return architecture, hub(), config.over(hub.defaults)
+        if model_type == hub.wrapper:
+            outer = {key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")}
+            text = dict(config.section("text_config"))
+            text |= {key: value for key, value in outer.items() if value is not None}
+            if text.get("model_type") in (None, model_type):
+                text["model_type"] = hub.model_type
+            return _text_model(replace(checkpoint, metadata=text))
+        known += filter(None, (hub.model_type, hub.wrapper))
+    raise unsupported("model_type", model_type, sorted(set(known)))
+
+
+def _pooling(checkpoint: Checkpoint) -> dict[str, int]:
+    stated = checkpoint.read_json("1_Pooling/config.json")
+    modes = [
+        value if key == "pooling_mode" else key.removeprefix("pooling_mode_")
+        for key, value in stated.items()
+        if key.startswith("pooling_mode") and value
+    ]
+    if checkpoint.read_file("2_Dense/config.json"):
+        modes.append("a dense layer")
+    if not modes:
+        return {}
+    pooling = Settings({"pooling": " and ".join(map(str, modes))})
+    return {"pooling_type": pooling.choice("pooling", HUB_POOLINGS)}
+
+
+def _corrections(architecture: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    names = SHORT_NAMES | {"norm_eps": families.find(architecture).Model.eps_key}
+    corrections = {names.get(name, str(name)): value for name, value in overrides.items()}
+    # Saved as a GGUF, these must be floats even if the caller wrote a whole number.
+    for key in (names["rope_base"], names["rope_scale"], names["norm_eps"]):
+        if key in corrections:
+            corrections[key] = Settings(corrections, overridden=corrections).number(key)
+    return corrections
+
+
+def _prefixed(architecture: str, keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{architecture}.{key}": value for key, value in keys.items()}

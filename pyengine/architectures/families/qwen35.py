@@ -1,0 +1,153 @@
+"""Qwen3.5: three layers in four run the gated delta rule; the fourth gates Qwen3's attention."""
+
+from typing import Any
+
+import numpy as np
+
+from pyengine.architectures import hub_rope
+from pyengine.architectures.decoder import Decoder
+from pyengine.architectures.families import qwen3
+from pyengine.architectures.parameters import Parameters
+from pyengine.architectures.settings import MAX_TAPS, Settings, periodic, shortest_pattern
+from pyengine.architectures.tensors import Order, mapped
+from pyengine.architectures.translation import Translation
+from pyengine.checkpoints import Tensor
+from pyengine.native import ops
+from pyengine.native.graph import Value, require
+
+RECURRENT, INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+
+
+class Model(qwen3.Model):
+    def configure(self) -> None:
+        count = self.settings.count
+        self.recurrent = recurrent_layers(self)
+        self.key_size = count("ssm.state_size", most=ops.MAX_HEAD_SIZE)
+        self.value_heads, self.value_width = count("ssm.time_step_rank"), count("ssm.inner_size")
+        self.delta_heads = count("ssm.group_count", most=self.value_heads)
+        self.key_width = self.delta_heads * self.key_size
+        require(self.key_width <= 2 * self.value_width, "the delta rule's keys dwarf its values")
+        drafting = count("nextn_predict_layers", 0, most=self.layers - 1)
+        self.layers -= drafting
+        self.weights.skip(*(f"blk.{self.layers + i}." for i in range(drafting)))
+
+    def block(self, x: Value, layer: Parameters) -> Value:
+        mixer = self.delta_net if self.recurrent[layer.index] else self.attention
+        x = x + mixer(self.norm(x, layer, "attn_norm"), layer)
+        return x + self.feed_forward(self.norm(x, layer, "post_attention_norm"), layer)
+
+    def attention(self, x: Value, layer: Parameters) -> Value:
+        size = self.head_size
+        both, keys, values = self.project(x, layer, 2 * self.heads)
+        queries, gate = (ops.take(both, at, at + size, every=2 * size) for at in (0, size))
+        mixed = self.attend(queries, self.remember(keys, values, layer), layer)
+        return layer.linear(mixed * ops.activate(gate, "sigmoid"), "attn_output", self.width)
+
+    def delta_net(self, x: Value, layer: Parameters) -> Value:
+        heads, widths = self.value_heads, (self.key_width, self.key_width, self.value_width)
+        length = self.settings.count("ssm.conv_kernel", most=MAX_TAPS)
+        inputs = layer.linear(x, "attn_qkv", sum(widths))
+        gate = layer.linear(x, "attn_gate", self.value_width)
+        alpha, beta = layer.linear(x, "ssm_alpha", heads), layer.linear(x, "ssm_beta", heads)
+
+        inputs = ops.convolve(inputs, layer.floats("ssm_conv1d.weight", inputs.width, length))
+        queries, keys, values = ops.activate(inputs, "silu").split(*widths)
+        step = ops.activate(alpha + layer.floats("ssm_dt.bias", heads), "softplus")
+        mixed = ops.delta_rule(
+            self.with_length(queries, self.key_size**-0.5),
+            self.with_length(keys, 1.0),
+            values,
+            decay=ops.activate(step * layer.floats("ssm_a", heads), "exp"),
+            rate=ops.activate(beta, "sigmoid"),
+            key_size=self.key_size,
+            sharing="neighbours" if self.hub_order else "cyclic",
+        )
+        mixed = self.norm(mixed, layer, "ssm_norm", self.value_width // heads)
+        return layer.linear(mixed * ops.activate(gate, "silu"), "ssm_out", self.width)
+
+    def with_length(self, x: Value, length: float) -> Value:
+        """Scale each head to a Euclidean length."""
+        size = self.key_size
+        return ops.rms_norm(x, np.full(size, length * size**-0.5, np.float32), 1e-6 / size)
+
+    def gguf_order(self, name: str) -> Order | None:
+        """Value heads that share a key head are neighbours on the hub, and dealt out in GGUF."""
+        _, _, role, *_ = *name.split("."), "", ""
+        if self.value_heads == self.delta_heads:
+            return None
+        heads = np.arange(self.value_heads).reshape(self.delta_heads, -1).T.ravel()
+        values = np.arange(self.value_width).reshape(self.value_heads, -1)[heads].ravel()
+        channels = np.concatenate([np.arange(2 * self.key_width), 2 * self.key_width + values])
+        orders = dict.fromkeys(["ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"], Order(heads))
+        orders |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], Order(channels))
+        return (orders | {"attn_gate": Order(values), "ssm_out": Order(values, axis=1)}).get(role)
+
+
+class Hub(Translation):
+    model_type, wrapper = "qwen3_5_text", "qwen3_5"
+    gain_offset = 1.0
+    defaults = Translation.defaults | {
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "partial_rotary_factor": 0.25,
+    }
+    refused = Translation.refused | {"hidden_act": ["silu"]}
+    counts = Translation.counts | {
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.time_step_rank": "linear_num_value_heads",
+    }
+    layer_names = Translation.layer_names | {
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "post_attention_layernorm": "post_attention_norm",
+    }
+
+    def settings(self, config: Settings) -> dict[str, Any]:
+        usual = periodic(config.count(INTERVAL, 4), self.layers(config))
+        recurrent = self.layers_of_type(config, "linear_attention", usual)
+        period = shortest_pattern(recurrent)
+        heads, size = config.count("linear_num_value_heads"), config.count("linear_value_head_dim")
+        return super().settings(config) | {
+            **({INTERVAL: period} if period and period != recurrent else {RECURRENT: recurrent}),
+            "ssm.inner_size": heads * size,
+            # Text gives all three sections the same position, but llama.cpp needs the key.
+            "rope.dimension_sections": [11, 11, 10, 0],
+        }
+
+    def config(self, model: Decoder) -> dict[str, Any]:
+        count, recurrent = model.settings.count, recurrent_layers(model)[: model.layers]
+        return super().config(model) | {
+            "layer_types": ["linear_attention" if each else hub_rope.FULL for each in recurrent],
+            "linear_value_head_dim": count("ssm.inner_size") // count("ssm.time_step_rank"),
+            "partial_rotary_factor": model.rope.size / model.head_size,
+        }
+
+    def imported(self, tensor: Tensor) -> Tensor:
+        if tensor.name.endswith("ssm_a"):
+            return mapped(tensor, lambda logarithm: -np.exp(logarithm))
+        return tensor if "ssm_norm" in tensor.name else super().imported(tensor)
+
+    def exported(self, tensor: Tensor) -> Tensor:
+        if tensor.name.endswith("ssm_a"):
+            return mapped(tensor, lambda a: np.log(-a))
+        return tensor if "ssm_norm" in tensor.name else super().exported(tensor)
+
+
+def recurrent_layers(model: Decoder) -> list[bool]:
+    settings = model.settings
+    return settings.pattern(RECURRENT, settings.count("block_count"), settings.count(INTERVAL, 4))

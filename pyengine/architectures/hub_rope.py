@@ -1,0 +1,135 @@
+"""Rope settings, between the forms of transformers' configs and GGUF's keys and tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pyengine.architectures import rope
+from pyengine.architectures.settings import MAX_POSITIONS, Settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+ORIGINAL = "original_max_position_embeddings"
+UNROTATED = 1e30  # GGUF's divisor for a pair that does not turn
+
+# Each gives GGUF's keys, and its factor tensors as arrays, for `size` rotated values.
+Scaling = Callable[[Settings, int], dict[str, Any]]
+
+
+def parameters(config: Settings, layer_type: str = FULL) -> Settings:
+    """Gather one layer type's parameters from the places where a config may state them."""
+    scaling, stated = config.section("rope_scaling"), config.section("rope_parameters")
+    if FULL in scaling:
+        scaling, stated = {}, scaling
+    if stated.keys() & {FULL, SLIDING}:
+        stated = Settings(stated).section(layer_type) | (scaling if layer_type == FULL else {})
+    else:
+        stated = (scaling or stated) if layer_type == FULL else {}
+    context = config.get("max_position_embeddings")
+    gathered = {
+        "rope_type": stated.get("type", "default"),
+        "rope_theta": config.get("rope_theta" if layer_type == FULL else "rope_local_base_freq"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        ORIGINAL: context,
+    } | stated
+    gathered[ORIGINAL] = config.get(ORIGINAL, gathered[ORIGINAL])
+    return Settings(gathered | {"max_position_embeddings": context})
+
+
+def to_gguf(stated: Settings, head_size: int, kinds: Mapping[str, Scaling]) -> dict[str, Any]:
+    scaling = stated.choice("rope_type", kinds)
+    share = stated.number("partial_rotary_factor", 1.0)
+    size = head_size if scaling is _proportional else int(head_size * share)
+    if not 2 <= size <= head_size:
+        raise stated.fault("partial_rotary_factor", share, "a share of a head, up to 1")
+    keys = {"rope.dimension_count": size, "rope.freq_base": stated.number("rope_theta")}
+    return keys | scaling(stated, size)
+
+
+def to_hub(source: rope.Rope, head_size: int) -> dict[str, Any]:
+    stated: dict[str, Any] = {"rope_type": "default", "rope_theta": source.base}
+    if source.size != head_size:
+        stated["partial_rotary_factor"] = source.size / head_size
+    short, long = source.slowdown(long=False), source.slowdown(long=True)
+    stretch = {ORIGINAL: source.original_context, "attention_factor": source.magnitude}
+    if (unrotated := short > UNROTATED / 2).any():
+        share = {"partial_rotary_factor": float(1 - unrotated.mean()), "factor": float(short[0])}
+        return stated | {"rope_type": "proportional"} | share
+    if source.kind == "yarn" and not source.divisors:
+        turns = dict(zip(("beta_fast", "beta_slow"), source.turns(), strict=True))
+        return stated | {"rope_type": "yarn", "factor": source.factor} | stretch | turns
+    if source.divisors or source.magnitude != 1:
+        # LongRoPE can state any factors, such as Llama 3's, whose formula GGUF does not keep.
+        factors = {"short_factor": short.tolist(), "long_factor": long.tolist()}
+        return stated | {"rope_type": "longrope"} | stretch | factors
+    return stated | ({"rope_type": "linear", "factor": source.factor} if source.factor != 1 else {})
+
+
+def _linear(stated: Settings, size: int) -> dict[str, Any]:
+    return {"rope.scaling.type": "linear", "rope.scaling.factor": stated.number("factor")}
+
+
+def _llama3(stated: Settings, size: int) -> dict[str, Any]:
+    low, high = stated.number("low_freq_factor"), stated.number("high_freq_factor")
+    turns = (
+        original_context(stated) * rope.frequencies(stated.number("rope_theta"), size) / math.tau
+    )
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    return {rope.FACTORS: 1 / ((1 - kept) / stated.number("factor") + kept)}
+
+
+def _yarn(stated: Settings, size: int) -> dict[str, Any]:
+    stated.refuse({"truncate": [True]})
+    factor = _stretch(stated)
+    magnitude = usual = rope.yarn_magnitude(factor)
+    strength, damping = stated.number("mscale", 0), stated.number("mscale_all_dim", 0)
+    if strength and damping:
+        magnitude = rope.yarn_magnitude(factor, strength) / rope.yarn_magnitude(factor, damping)
+    magnitude = stated.number("attention_factor", magnitude)
+    return {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": original_context(stated),
+        "rope.scaling.attn_factor": magnitude / usual,
+        "rope.scaling.yarn_beta_fast": stated.number("beta_fast", 0) or 32.0,
+        "rope.scaling.yarn_beta_slow": stated.number("beta_slow", 0) or 1.0,
+    }
+
+
+def _longrope(stated: Settings, size: int) -> dict[str, Any]:
+    original = original_context(stated)
+    usual = math.sqrt(1 + math.log(max(_stretch(stated), 1), max(original, 2)))
+    return {
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": stated.number("attention_factor", usual),
+        rope.SHORT_FACTORS: np.array(stated.numbers("short_factor", size // 2)),
+        rope.LONG_FACTORS: np.array(stated.numbers("long_factor", size // 2)),
+    }
+
+
+def _proportional(stated: Settings, size: int) -> dict[str, Any]:
+    turning = np.arange(size // 2) < stated.number("partial_rotary_factor", 1.0) * size // 2
+    return {rope.FACTORS: np.where(turning, stated.number("factor", 1.0), UNROTATED)}
+
+
+def original_context(stated: Settings) -> int:
+    return stated.count(ORIGINAL, most=MAX_POSITIONS)
+
+
+def _stretch(stated: Settings) -> float:
+    return stated.number(
+        "factor", stated.number("max_position_embeddings") / original_context(stated)
+    )
+
+
+KINDS: dict[str, Scaling] = {
+    "default": lambda stated, size: {},
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
+}
