@@ -1,5 +1,6 @@
 """From logits to a token: the options, the sampler, and grammars that constrain it."""
 
+from pyengine.sampling.constraint import Constraint, Grammars
 from pyengine.sampling.defaults import GGUF_KEYS, recommended_options
 from pyengine.sampling.logprobs import Logprob, token_logprob
 from pyengine.sampling.options import OPTIONS, Option, Options, check_option, resolve_options
@@ -9,7 +10,9 @@ from pyengine.sampling.schemas import Grammar
 __all__ = [
     "GGUF_KEYS",
     "OPTIONS",
+    "Constraint",
     "Grammar",
+    "Grammars",
     "Logprob",
     "Option",
     "Options",

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
@@ -11,6 +11,8 @@ from pyengine.sampling.schemas import Grammar
 
 Schema = Mapping[str, Any] | type | re.Pattern[str] | Sequence[str] | Grammar
 Tool = Mapping[str, Any] | Callable[..., Any]
+
+_CHAT_ONLY = "needs a conversation"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Option:
     accepts: str
     check: Callable[[Any], Any]
     choices: tuple[str, ...] = ()
+    chat_only: bool = False
 
 
 def _require(value: Any, *kinds: type) -> Any:
@@ -161,6 +164,7 @@ class Options(TypedDict, total=False):
             "a list of OpenAI-style definitions or typed functions",
             _check_tools,
         ),
+        _CHAT_ONLY,
     ]
     tool_choice: Annotated[
         str | Mapping[str, Any],
@@ -171,8 +175,11 @@ class Options(TypedDict, total=False):
             "'auto', 'none', 'required', a tool's name or OpenAI's object that names one",
             lambda value: _require(value, str, Mapping),
         ),
+        _CHAT_ONLY,
     ]
-    parallel_tool_calls: Annotated[bool, _switch("Allow several tool calls in one reply", True)]
+    parallel_tool_calls: Annotated[
+        bool, _switch("Allow several tool calls in one reply", True), _CHAT_ONLY
+    ]
     template_args: Annotated[
         Mapping[str, Any],
         Option(
@@ -182,20 +189,21 @@ class Options(TypedDict, total=False):
             "a mapping of names to values",
             _check_variables,
         ),
+        _CHAT_ONLY,
     ]
     overflow: Annotated[
         Literal["error", "trim"],
         _choice("When a chat outgrows the context: raise, or drop old turns", "error", "trim"),
+        _CHAT_ONLY,
     ]
     cache: Annotated[bool, _switch("Reuse what other calls computed, and keep for them", True)]
     speculate: Annotated[bool, _switch("Check drafts in one step; the reply is the same", True)]
 
 
 OPTIONS: Mapping[str, Option] = {
-    name: hint.__metadata__[0]
+    name: replace(hint.__metadata__[0], chat_only=_CHAT_ONLY in hint.__metadata__)
     for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-_CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "template_args", "overflow")
 
 
 def check_option(name: str, value: object) -> Any:
@@ -221,9 +229,9 @@ def resolve_options(
     checked = {name: check_option(name, value) for name, value in given.items()}
     options = {name: option.default for name, option in OPTIONS.items()} | dict(recommended or {})
     options |= {name: value for name, value in checked.items() if value is not None}
-    for name in () if chat else _CHAT_ONLY:
-        if options[name] != OPTIONS[name].default:
-            raise ValueError(f"{name} needs a conversation: use chat rather than generate")
+    for name, option in OPTIONS.items():
+        if option.chat_only and not chat and options[name] != option.default:
+            raise ValueError(f"{name} {_CHAT_ONLY}: use chat rather than generate")
     if options["ignore_eos"] and (options["schema"] is not None or options["tools"]):
         raise ValueError("ignore_eos cannot go with schema or tools, which decide where to end")
     if options["stop"] and options["schema"] is not None:

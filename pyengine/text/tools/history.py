@@ -1,0 +1,99 @@
+"""Writing into a conversation's text whatever its template would leave out."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyengine.text.tools.calls import CALL_ID
+from pyengine.text.tools.definitions import Tool
+from pyengine.text.tools.syntaxes import Syntax
+
+Message = dict[str, Any]
+
+GENERIC_FORM = """\
+You can call these functions:
+{definitions}
+
+To call one, answer in this form, and its result will come back to you:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def with_definitions(messages: list[Message], tools: Sequence[Tool], system: bool) -> list[Message]:
+    """The generic form goes into the system message or, if there can be none, the first turn."""
+    text = GENERIC_FORM.format(definitions="\n".join(_json(vars(tool)) for tool in tools))
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    if system:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str, str]) -> Message:
+    """`stand_ins` maps words to the markers that replace them, so arguments cannot forge one."""
+    if "tool_calls" not in message:
+        return message
+
+    def frame(text: str) -> str:
+        for word, marker in stand_ins.items():
+            text = text.replace(marker, word)
+        return text
+
+    def write(name: str, arguments: Any) -> str:
+        if syntax.notation == "python" and isinstance(arguments, dict):
+            text = ", ".join(f"{key}={_python(value)}" for key, value in arguments.items())
+        else:
+            text = _json(arguments)
+        slots = {"%name": name, "%arguments": text}
+        return "".join(slots.get(piece, frame(piece)) for piece in syntax.pieces)
+
+    message = dict(message)
+    functions = [call["function"] for call in message.pop("tool_calls")]
+    calls = (syntax.separator or "").join(write(f["name"], f["arguments"]) for f in functions)
+    parts = message["content"], frame(syntax.begin) + calls + frame(syntax.end)
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def _python(value: Any) -> str:
+    return repr(value) if isinstance(value, bool | None) else _json(value)
+
+
+def with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Results become a user's turn, joined with its neighbours so that roles still alternate."""
+    rewritten: list[Message] = []
+    previous = None
+    for message in messages:
+        role = message["role"]
+        if role == "tool":
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": content}
+        if {previous, role} in ({"tool"}, {"tool", "user"}):
+            message = message | {"content": f"{rewritten.pop()['content']}\n{message['content']}"}
+        rewritten.append(message)
+        previous = role
+    return rewritten
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Ids that come from elsewhere, such as "call_1", are numbered in the form Mistral demands."""
+    numbers: dict[str, str] = {}
+
+    def short(given: object) -> str:
+        if re.fullmatch(CALL_ID, str(given)):
+            return str(given)
+        return numbers.setdefault(str(given), f"call{len(numbers):05}")
+
+    def shortened(message: Message) -> Message:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(shortened, messages))
