@@ -44,4 +44,5 @@ class PhaseProfile:
 
     name: str
     seconds: float
-    weight_bytes: int  # of its matrices, each counted once
+    weight_bytes: int  # what one token reads
+    multiplies: int  # multiply-adds with weights, for one token

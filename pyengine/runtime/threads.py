@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,8 @@ FAST_SHARE = 0.7
 
 def default_threads() -> int:
     if sys.platform == "darwin":
+        import subprocess
+
         return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
     if sys.platform != "linux":
         return os.cpu_count() or 1

@@ -1,0 +1,60 @@
+"""A fast LLM inference engine for CPU-only devices.
+
+>>> model = pyengine.load("model.gguf")
+>>> print(model.chat("Why is the sky blue?"))
+"""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
+from pyengine.version import __version__
+
+if TYPE_CHECKING:
+    from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
+    from pyengine.conversion import convert
+    from pyengine.model import Model, inspect, load
+    from pyengine.runtime.info import MemoryEstimate, ModelInfo, PhaseProfile
+    from pyengine.runtime.reply import Delta, Reply, Timings, Usage
+    from pyengine.runtime.scoring import Score
+    from pyengine.runtime.stream import Stream
+    from pyengine.sampling import OPTIONS, Grammar, Logprob, Option, Options
+    from pyengine.text import Tokenizer, load_tokenizer
+    from pyengine.text.tools import ToolCall
+
+__all__ = [
+    "OPTIONS", "Checkpoint", "ContextOverflowError", "Delta", "Error", "Grammar", "Logprob",
+    "MemoryEstimate", "Model", "ModelFileError", "ModelInfo", "Option", "Options", "PhaseProfile",
+    "Reply", "Score", "Stream", "Tensor", "Timings", "Tokenizer", "ToolCall",
+    "UnsupportedModelError", "Usage", "__version__", "convert", "inspect", "load", "load_tokenizer",
+    "open_checkpoint",
+]  # fmt: skip
+
+# Imported on first use, so that a program pays only for the parts that it needs.
+_HOMES = {
+    "checkpoints": ("Checkpoint", "Tensor", "open_checkpoint"),
+    "conversion": ("convert",),
+    "model": ("Model", "inspect", "load"),
+    "runtime.info": ("MemoryEstimate", "ModelInfo", "PhaseProfile"),
+    "runtime.reply": ("Delta", "Reply", "Timings", "Usage"),
+    "runtime.scoring": ("Score",),
+    "runtime.stream": ("Stream",),
+    "sampling": ("OPTIONS", "Grammar", "Logprob", "Option", "Options"),
+    "text": ("Tokenizer", "load_tokenizer"),
+    "text.tools": ("ToolCall",),
+}
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"pyengine.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'pyengine' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

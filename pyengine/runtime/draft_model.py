@@ -1,0 +1,116 @@
+"""Drafts from a smaller model that has the same vocabulary."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from pyengine.errors import Error
+from pyengine.native.graph import Floats
+from pyengine.runtime.prefixes import PrefixCache
+from pyengine.runtime.runner import Runner
+from pyengine.runtime.speculation import MOST_DRAFTED
+from pyengine.runtime.state import Pool, State
+from pyengine.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+_HOPE = 0.7  # the share of right guesses that is assumed until it is known
+_PROMPT_ROWS_PER_TOKEN = 8  # reading a long prompt pays only once the reply proves long too
+
+
+class DraftModel:
+    """What the drafters of all requests share. It remembers only the latest conversation."""
+
+    def __init__(self, runner: Runner, context_length: int, limit: float) -> None:
+        self.runner = runner
+        self.context_length = context_length
+        self.prefixes = PrefixCache(budget=0)
+        self.pool = Pool(limit, self.prefixes.evict)
+        self.seconds = 0.0  # of a one-row step
+
+    def step(self, state: State, tokens: list[int], wanted: int, *, tentative: bool) -> Floats:
+        started = perf_counter()
+        rows = self.runner.step([state.segment(tokens, wanted, tentative=tentative)])
+        state.length += len(tokens)
+        if len(tokens) == 1:
+            seconds = perf_counter() - started
+            known = self.seconds or seconds
+            self.seconds = known + 0.1 * (min(seconds, 2 * known) - known)
+        return rows
+
+
+class ModelDrafter:
+    """Guesses with the request's own sampler: the same random numbers make the models agree."""
+
+    def __init__(self, model: DraftModel, sampler: Sampler, prompt_length: int, cache: bool):
+        self._model = model
+        self._sampler = sampler
+        self._prompt_length = prompt_length
+        self._cache = cache
+        self._state: State | None = None
+        self._chance = _HOPE
+        self._guesses: list[int] = []
+        self._guessed_at = 0
+        self._failed = False
+
+    @property
+    def seconds(self) -> float:
+        return self._model.seconds
+
+    def chances(self, tokens: list[int]) -> Sequence[float]:
+        if self._state is None:
+            self._state = State(self._model.runner.layout, self._model.pool)
+            if self._cache:
+                self._model.prefixes.resume(self._state, np.array(tokens[:-1], np.int32))
+        self._learn(self._state, tokens)
+        affordable = _PROMPT_ROWS_PER_TOKEN * (len(tokens) - self._prompt_length)
+        backlog = len(tokens) - self._state.length
+        if self._failed or not 0 < backlog <= self._model.runner.rows + affordable:
+            return ()
+        return [self._chance] * min(MOST_DRAFTED, self._model.context_length - len(tokens))
+
+    def draft(self, tokens: list[int], count: int) -> list[int]:
+        assert self._state is not None
+        try:
+            self._guesses, self._guessed_at = self._guess(self._state, tokens, count), len(tokens)
+        except (Error, OSError) as error:
+            log.warning("Going on without the draft model: %s", error)
+            self._failed, self._state = True, None
+        return self._guesses
+
+    def finish(self, tokens: list[int]) -> None:
+        if self._state is not None and self._cache:
+            self._learn(self._state, tokens)
+            self._model.prefixes.keep(self._state.snapshot(tokens))
+        self._state = None
+
+    def _guess(self, state: State, tokens: list[int], count: int) -> list[int]:
+        model, backlog = self._model, tokens[state.length :]
+        if len(backlog) > model.runner.rows:  # a step at a time, so that streams do not stall
+            model.step(state, backlog[: model.runner.rows], 0, tentative=False)
+            return []
+        reply = tokens[self._prompt_length :]
+        for index in range(count):
+            logits = model.step(state, backlog, 1, tentative=index > 0)[0]
+            backlog = [self._sampler.sample(logits, reply)]
+            reply += backlog
+        return reply[-count:]
+
+    def _learn(self, state: State, tokens: list[int]) -> None:
+        """Compare the last guesses with what came, and take the wrong ones back."""
+        if not self._guesses:
+            # Text changes, so a drafter that has fallen out of use gets another try in time.
+            self._chance += 0.003 * max(0.0, _HOPE - self._chance)
+            return
+        agreed = self._guessed_at
+        for guess, token in zip(self._guesses, tokens[agreed:], strict=False):
+            self._chance += 0.06 * ((guess == token) - self._chance)
+            if guess != token:
+                break
+            agreed += 1
+        state.rewind(min(agreed, max(len(tokens) - 1, self._guessed_at)))
+        self._guesses = []

@@ -1,0 +1,96 @@
+"""The one thread of the process that runs models, since OpenMP keeps a team for each caller."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Runs jobs in order. A job with more to do posts itself again, so models take turns."""
+
+    _jobs: SimpleQueue[Callable[[], None]]
+    _thread: threading.Thread | None
+    _starting: threading.Lock
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._pause, after_in_parent=self._resume, after_in_child=self._reset
+            )
+
+    def post(self, job: Callable[[], None]) -> None:
+        """Queue a job, which must not raise."""
+        self._jobs.put(job)
+        if self._thread is None:
+            with self._starting:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._run, name="pyengine", daemon=True)
+                    thread.start()
+                    self._thread = thread
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run a function between two steps, and wait for its result."""
+        if threading.current_thread() is self._thread:
+            return function()
+        call = _Call(function)
+        self.post(call.run)
+        return call.result()
+
+    def _run(self) -> None:
+        while True:
+            self._jobs.get()()
+
+    def _reset(self) -> None:
+        # libgomp's team does not survive a fork, but a new thread gets a new team.
+        self._jobs = SimpleQueue()
+        self._thread = None
+        self._starting = threading.Lock()
+        self._forking = threading.Lock()
+
+    def _pause(self) -> None:
+        """Hold the engine between jobs, so that a child inherits no half-made state."""
+        self._forking.acquire()
+        if self._thread in (None, threading.current_thread()):
+            return
+        paused = threading.Event()
+
+        def wait_for_fork() -> None:
+            paused.set()
+            with self._forking:
+                pass
+
+        self.post(wait_for_fork)
+        paused.wait()
+
+    def _resume(self) -> None:
+        self._forking.release()
+
+
+class _Call(Generic[T]):
+    """A future without concurrent.futures, whose import would cost start-up time."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._outcome: SimpleQueue[T | Exception] = SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self._outcome.put(self._function())
+        except Exception as error:
+            self._outcome.put(error)
+
+    def result(self) -> T:
+        outcome = self._outcome.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+engine = Engine()

@@ -1,0 +1,71 @@
+"""How much memory a model takes, and how much context fits a limit."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+
+from pyengine.architectures import Network
+from pyengine.native import PAGE_TOKENS, Plan
+from pyengine.runtime.info import MemoryEstimate
+from pyengine.runtime.runner import MOST_LOGIT_ROWS
+from pyengine.runtime.state import state_bytes
+
+# Resident sizes, measured on Linux.
+INTERPRETER_BYTES = 42_000_000  # Python with NumPy, Jinja and pyengine
+_BYTES_PER_VOCABULARY_TOKEN = 330
+_LEAST_CONTEXT = 4 * PAGE_TOKENS
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE)
+
+
+def parse_limit(limit: int | str) -> int:
+    """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
+    if not (found := _SIZE.fullmatch(str(limit).strip())):
+        raise ValueError(f'memory_limit must be bytes or a size such as "512MB", not {limit!r}')
+    number, prefix, binary = found.groups()
+    power = " KMGT".index((prefix or " ").upper())
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def estimate(network: Network, plan: Plan, context_length: int) -> MemoryEstimate:
+    parts = (
+        sum(tensor.nbytes for tensor in network.tensors.values()),
+        state_bytes(plan.layout, context_length, plan.rows),
+        plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS),
+        INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_TOKEN * network.vocabulary_size,
+    )
+    return MemoryEstimate(*parts, total=sum(parts))
+
+
+def combined(model: MemoryEstimate, draft: MemoryEstimate) -> MemoryEstimate:
+    """A draft model adds all but its overhead."""
+    return MemoryEstimate(
+        model.weights + draft.weights,
+        model.state + draft.state,
+        model.scratch + draft.scratch,
+        model.overhead,
+        model.total + draft.total - draft.overhead,
+    )
+
+
+def fitting_context(
+    needs: Callable[[int], MemoryEstimate], limit: int, context_length: int, *, may_shrink: bool
+) -> int:
+    """The longest context, up to `context_length`, that one sequence can fill within `limit`."""
+    least = min(context_length, _LEAST_CONTEXT) if may_shrink else context_length
+    lengths = [*range(least, context_length, PAGE_TOKENS), context_length]
+    if fitting := bisect_right(lengths, limit, key=lambda length: needs(length).total):
+        return lengths[fitting - 1]
+    memory = needs(least)
+    raise ValueError(
+        f"memory_limit is {megabytes(limit)}, but a context of {least} tokens needs "
+        f"{megabytes(memory.total)}: {megabytes(memory.weights)} of weights, "
+        f"{megabytes(memory.state)} of state and {megabytes(memory.scratch + memory.overhead)} "
+        "to run. Raise the limit, or use smaller weights, a shorter context or kv_type='Q8_0'."
+    )

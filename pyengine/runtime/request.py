@@ -1,0 +1,121 @@
+"""A sequence that the scheduler advances, and how other threads wait for it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from pyengine.errors import Error
+
+if TYPE_CHECKING:
+    from pyengine.native import Segment
+    from pyengine.native.graph import Floats
+    from pyengine.runtime.state import State
+
+Output: TypeAlias = Literal["logits", "hidden"]
+
+
+class Signal:
+    """Wakes whoever waits for a condition, and costs next to nothing while nobody does.
+
+    It holds no lock, so a finalizer or a fork cannot find it taken.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: list[Callable[[], object]] = []
+
+    def send(self) -> None:
+        for _ in range(len(self._waiters)):
+            self._waiters.pop(0)()
+
+    def wait(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            sleep = threading.Lock()
+            sleep.acquire()
+            self._waiters.append(sleep.release)
+            # In slices, since Ctrl-C does not interrupt a lock on every system.
+            while not ready() and not sleep.acquire(timeout=0.2):
+                pass
+
+    async def wait_async(self, ready: Callable[[], bool]) -> None:
+        import asyncio
+
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed meanwhile
+                loop.call_soon_threadsafe(event.set)
+
+        while not ready():
+            event.clear()
+            self._waiters.append(wake)
+            if not ready():
+                await event.wait()
+
+
+class Request(ABC):
+    """`tokens` are all that are known so far; outputs are needed from position `next_wanted` on.
+
+    Only the engine thread changes a request once it is submitted, but for `cancel`.
+    """
+
+    output: Output = "logits"
+    boundaries: Sequence[int] = ()  # where the prompt's messages end
+
+    def __init__(self, tokens: Sequence[int], next_wanted: int, cache: bool) -> None:
+        self.tokens = list(tokens)
+        self.next_wanted = next_wanted
+        self.cache = cache
+        self.complete = False  # it needs no more outputs
+        self.cancelled = False
+        self.on_cancel: Callable[[], None] | None = None
+        self.error: Exception | None = None
+        self.ending = Signal()
+        self._ended = False
+        self._process = os.getpid()
+
+    def start(self, cached_tokens: int) -> None:  # noqa: B027
+        """Called when it gets its state, and again if it had to give that up for a while."""
+
+    def draft(self, rows: int) -> Sequence[int]:
+        """Guesses at the tokens to come, worth adding to a step that has `rows` already."""
+        return ()
+
+    @abstractmethod
+    def receive(self, state: State, segment: Segment, rows: Floats) -> None:
+        """Take the outputs of the segment's wanted tokens."""
+
+    def end(self, error: Exception | None = None) -> None:
+        self.error = error
+        self.on_cancel = None
+        self._ended = True
+        self.ending.send()
+
+    def has_ended(self) -> bool:
+        if not self._ended and self._process != os.getpid():
+            raise Error(
+                "This call was under way when the process forked; it goes on in the parent."
+            )
+        return self._ended
+
+    def cancel(self) -> None:
+        """From any thread, without blocking."""
+        self.cancelled = True
+        if (notify := self.on_cancel) is not None:
+            notify()
+
+
+def wait_for(requests: Sequence[Request]) -> None:
+    """Wait until all have ended. An error or Ctrl-C stops the rest."""
+    try:
+        for request in requests:
+            request.ending.wait(request.has_ended)
+            if request.error is not None:
+                raise request.error
+    finally:
+        for request in requests:
+            request.cancel()
