@@ -1,0 +1,80 @@
+"""Writing a file of tensors so that it is either complete or not there."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+from pyengine.checkpoints import Checkpoint, Source
+from pyengine.conversion.encoding import Recoding, encoded_slabs, slabs_of
+
+Progress: TypeAlias = Callable[[int, int], object]
+"""Called with the bytes of weights written so far, and their total."""
+
+
+class Layout(NamedTuple):
+    """What to write: a header, then each tensor padded to `alignment`, and files beside it."""
+
+    header: bytes
+    recodings: Sequence[Recoding]
+    alignment: int
+    companions: Mapping[str, bytes]
+
+
+def destination(out: Source, source: Checkpoint) -> Path:
+    """`out` as a path that is safe to replace."""
+    path = Path(out).expanduser()
+    if not path.exists():
+        return path
+    if not path.is_file():
+        raise ValueError(f"{path} is a folder or a device. Name a file to write, as in model.gguf.")
+    read = (Path(file.name) for file in source.files)
+    if any(file.exists() and file.samefile(path) for file in read):
+        raise ValueError(f"{path} holds the weights that are being read. Write to another file.")
+    return path
+
+
+def new_companions(folder: Path, companions: Mapping[str, bytes]) -> dict[Path, bytes]:
+    """Those that the folder lacks. The caller did not name them, so none is ever replaced."""
+    files = {folder / name: content for name, content in companions.items()}
+    present = [path for path in files if path.exists()]
+    if foreign := [path.name for path in present if path.read_bytes() != files[path]]:
+        raise FileExistsError(
+            f"{folder} has a different {', '.join(foreign)} already. Save into a new folder."
+        )
+    return {path: content for path, content in files.items() if path not in present}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".pyengine-{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_weights(
+    stream: BinaryIO, layout: Layout, threads: int, progress: Progress | None
+) -> None:
+    tensors = [recoding.result for recoding in layout.recodings]
+    written, total = 0, sum(tensor.nbytes for tensor in tensors)
+    stream.write(layout.header)
+    with closing(encoded_slabs(layout.recodings, threads)) as slabs:
+        for tensor in tensors:
+            for slab in slabs_of(tensor, slabs):
+                written += stream.write(slab.data)
+                if progress:
+                    progress(written, total)
+            stream.write(bytes(-tensor.nbytes % layout.alignment))

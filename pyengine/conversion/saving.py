@@ -1,0 +1,98 @@
+"""Writing a model out: one that is loaded, or one from any source."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pyengine.architectures import LoraSource, Network, describe
+from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
+from pyengine.conversion.output import (
+    Progress,
+    destination,
+    new_companions,
+    replacing,
+    write_weights,
+)
+from pyengine.conversion.recipes import recipe_named
+from pyengine.conversion.to_gguf import gguf_layout
+from pyengine.conversion.to_hub import hub_layout
+from pyengine.runtime.threads import default_threads
+from pyengine.text import EndTokens, Tokenizer, load_tokenizer
+
+
+def convert(
+    source: Source | Checkpoint,
+    out: Source,
+    *,
+    quantize: str | None = None,
+    file: str | None = None,
+    revision: str | None = None,
+    tokenizer: Source | None = None,
+    chat_template: str | None = None,
+    eos: EndTokens | None = None,
+    lora: LoraSource | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Write a model of any container as one GGUF file, and return its path.
+
+    `quantize` is one of `QUANTIZE_TYPES`; without it, matrices keep their types. The keywords
+    that `load` also has mean the same, and the file keeps their effect: `lora` is merged in.
+    An `out` that ends in .safetensors gets that format, with a config and a tokenizer beside it.
+    `progress` is called with the bytes written so far and their total.
+    """
+    if quantize is not None:
+        recipe_named(quantize)  # before anything is downloaded
+    with ExitStack() as opened:
+        if not isinstance(source, Checkpoint):
+            source = opened.enter_context(open_checkpoint(source, file=file, revision=revision))
+        elif file is not None or revision is not None:
+            raise ValueError("`file` and `revision` do not apply to a checkpoint that is open.")
+        checkpoint = as_language_model(source)
+        return save(
+            describe(checkpoint, overrides=overrides, lora=lora),
+            load_tokenizer(checkpoint if tokenizer is None else tokenizer, eos=eos),
+            checkpoint,
+            out,
+            quantize=quantize,
+            chat_template=chat_template,
+            threads=threads,
+            progress=progress,
+        )
+
+
+def save(
+    network: Network,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    out: Source,
+    *,
+    quantize: str | None = None,
+    chat_template: str | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Write `network`, which was read from `checkpoint`, as `convert` does."""
+    recipe = None if quantize is None else recipe_named(quantize)
+    threads = default_threads() if threads is None else threads
+    if not isinstance(threads, int) or threads < 1:
+        raise ValueError(f"threads must be a whole number from 1, not {threads!r}.")
+    if chat_template is not None:
+        tokenizer = copy(tokenizer)
+        templates = {"default": chat_template}
+        tokenizer.vocabulary = replace(tokenizer.vocabulary, templates=templates)
+    path = destination(out, checkpoint)
+    lay_out = hub_layout if path.suffix.lower() == ".safetensors" else gguf_layout
+    layout = lay_out(network, tokenizer, checkpoint, recipe)
+    companions = new_companions(path.parent, layout.companions)
+    with replacing(path) as stream:
+        write_weights(stream, layout, threads, progress)
+        checkpoint.verify()  # or the file could hold parts of two models
+        for companion, content in companions.items():
+            with replacing(companion) as beside:
+                beside.write(content)
+    return path

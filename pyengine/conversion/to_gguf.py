@@ -1,0 +1,62 @@
+"""A network, its tokenizer and its recommended sampling as the contents of a GGUF file."""
+
+from typing import Any
+
+import numpy as np
+
+from pyengine.architectures import Network
+from pyengine.checkpoints import Checkpoint, Tensor
+from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
+from pyengine.conversion.encoding import Recoding, commonest_type
+from pyengine.conversion.output import Layout
+from pyengine.conversion.recipes import RECIPES, Recipe, is_matrix, matrix_types
+from pyengine.sampling import GGUF_KEYS, recommended_options
+from pyengine.text import Tokenizer, gguf_metadata
+
+FILE_TYPE = "general.file_type"
+FILE_TYPES = {"F32": 0} | {recipe.base: recipe.file_type for recipe in RECIPES.values()}
+
+
+def gguf_layout(
+    network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe | None
+) -> Layout:
+    network = network.as_gguf()
+    types = matrix_types(network, recipe) if recipe else {}
+    recodings = [
+        Recoding(tensor.renamed(name), types.get(name) or kept_type(tensor))
+        for name, tensor in network.tensors.items()
+    ]
+    metadata = {"general.name": checkpoint.name} | with_tokenizer(network, tokenizer)
+    metadata |= sampling_keys(checkpoint) | {"general.quantization_version": 2}
+    if recipe:
+        metadata[FILE_TYPE] = recipe.file_type
+    elif (commonest := commonest_type(recodings)) in FILE_TYPES:
+        # A mix is not always named after its commonest type, so a source's word for it stands.
+        as_read = all(each.source.mapped for each in recodings if is_matrix(each.source))
+        if not as_read or FILE_TYPE not in metadata:
+            metadata[FILE_TYPE] = FILE_TYPES[commonest]
+    header = gguf_header(metadata, [recoding.result for recoding in recodings])
+    return Layout(header, recodings, ALIGNMENT, {})
+
+
+def kept_type(tensor: Tensor) -> str:
+    """llama.cpp runs matrices of many types, and everything else as F32 only."""
+    runnable = tensor.quantized or tensor.dtype in ("F16", "BF16")
+    return tensor.dtype if runnable and is_matrix(tensor) else "F32"
+
+
+def with_tokenizer(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The network's keys, with those of `tokenizer` in place of any that its file had."""
+    metadata = network.metadata
+    is_own = metadata.get("tokenizer.ggml.tokens") is tokenizer.vocabulary.tokens
+    # Its own tokenizer keeps the keys that only other programs read, such as fill-in tokens.
+    stale = "tokenizer.chat_template" if is_own else "tokenizer."
+    kept = {key: value for key, value in metadata.items() if not key.startswith(stale)}
+    return kept | gguf_metadata(tokenizer, network.vocabulary_size, network.architecture)
+
+
+def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        GGUF_KEYS[name]: np.int32(value) if isinstance(value, int) else value
+        for name, value in recommended_options(checkpoint).items()
+    }
