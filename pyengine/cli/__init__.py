@@ -1,0 +1,69 @@
+"""The `pyengine` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import pyengine
+from pyengine.cli import terminal
+
+COMMANDS = {
+    "run": "answer one prompt",
+    "chat": "talk with a model in the terminal",
+    "serve": "start an OpenAI-compatible server with a chat page",
+    "info": "describe a model without loading it",
+    "bench": "measure prefill and decode speed",
+    "convert": "write any model as GGUF, quantized if you like",
+    "perplexity": "score a text, or compare two models on it",
+}
+# The last two are what a shell reports for a process ended by SIGINT and by SIGPIPE.
+FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        terminal.complain(f"{message} (see '{self.prog} --help')")
+        raise SystemExit(MISUSED)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="pyengine", description="Run language models on the CPU.")
+    parser.add_argument("--version", action="version", version=f"pyengine {pyengine.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if name in arguments[:1]:  # importing the others would only slow the start
+            module = import_module(f"pyengine.cli.{name}")
+            command.description = module.__doc__
+            command.add_argument(
+                "-v", "--verbose", action="store_true", help="log the work, and show tracebacks"
+            )
+            command.set_defaults(run=module.run)
+            module.configure(command)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may outrun the locale
+    try:
+        args = _parse(sys.argv[1:] if arguments is None else arguments)
+        terminal.show_logs(args.verbose)
+        args.run(args)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more at exit, and would report the pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except Exception as error:
+        logging.getLogger(__name__).info("the command failed", exc_info=error)
+        terminal.complain(error)
+        return FAILED
+    return 0

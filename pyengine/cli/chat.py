@@ -1,0 +1,137 @@
+"""Talk with a model. Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."""
+
+import json
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import pyengine
+from pyengine.cli import loading, options, replies, terminal, values
+
+_HISTORY_LINES = 1000
+_HELP: list[tuple[str, ...]] = [
+    ("/system [TEXT]", "set the system message, or show it"),
+    ("/reset", "forget the conversation, but not the system message"),
+    ("/save FILE", "write the conversation as JSON"),
+    ("/exit", "leave, as Ctrl-D does"),
+    ("Ctrl-C", "stop the reply, or drop what you have typed"),
+    ("\\", "at the end of a line, go on to another"),
+]
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    loading.add_model_flags(parser)
+    options.add_option_flags(parser)
+    parser.set_defaults(overflow="trim")
+
+
+def run(args: Namespace) -> None:
+    interactive = sys.stdin.isatty()
+    with loading.load(args) as model, _line_editing() if interactive else nullcontext():
+        chat = Chat(model, args.system, options.chosen_options(args))
+        if interactive:
+            terminal.note(f"{model.info.name}. /help lists the commands; Ctrl-D leaves.")
+            _converse(chat)
+        else:  # a script: a message or command on each line, and the first error ends it
+            for line in values.read_text("-").splitlines():
+                if not chat.take(line):
+                    break
+
+
+class Chat:
+    def __init__(self, model: pyengine.Model, system: str | None, chosen: dict[str, Any]) -> None:
+        self._model = model
+        self._system = system
+        self._options = chosen
+        self._turns: list[replies.Message] = []
+        self._saved: set[Path] = set()
+
+    def take(self, line: str) -> bool:
+        """Act on a command or a message, and say whether the chat goes on."""
+        command = re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL)
+        match command and command.groups():
+            case None if line.strip():
+                self._answer(line)
+            case ("system", text):
+                self._system = text or self._system
+                terminal.note(f"System message: {self._system or 'none'}")
+            case ("reset", None):
+                self._turns.clear()
+                terminal.note("The conversation is forgotten.")
+            case ("save", str(name)):
+                self._save(Path(name).expanduser())
+            case ("help", None):
+                terminal.table(_HELP, "<<")
+            case ("exit" | "quit", None):
+                return False
+            case (_, _):
+                raise ValueError(f"{line.strip()!r} is not a command; /help lists them")
+        return True
+
+    def _answer(self, text: str) -> None:
+        turns = [*self._turns, {"role": "user", "content": text}]
+        stream = self._model.chat_stream(replies.conversation(self._system, turns), **self._options)
+        with suppress(KeyboardInterrupt):
+            replies.show(stream)
+        reply = stream.reply
+        self._turns = [*turns, reply.message]
+        if reply.dropped_messages:
+            terminal.note(
+                f"The {reply.dropped_messages} oldest messages no longer fit the context."
+            )
+        replies.show_statistics(reply)
+
+    def _save(self, path: Path) -> None:
+        if path.exists() and path not in self._saved:
+            raise FileExistsError(f"{path} exists; choose another name")
+        messages = replies.conversation(self._system, self._turns)
+        path.write_text(json.dumps(messages, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        self._saved.add(path)
+        terminal.note(f"Saved {len(messages)} messages to {path}")
+
+
+def _converse(chat: Chat) -> None:
+    """Until the user leaves. No mistake costs them the conversation."""
+    while True:
+        try:
+            terminal.say()
+            if not chat.take(_read_message()):
+                return None
+        except EOFError:
+            return terminal.say()
+        except KeyboardInterrupt:
+            continue
+        except BrokenPipeError:
+            raise
+        except (pyengine.Error, MemoryError, OSError, ValueError) as error:
+            terminal.complain(error)
+
+
+def _read_message() -> str:
+    text = input(">>> ")
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + input("... ")
+    return text
+
+
+@contextmanager
+def _line_editing() -> Iterator[None]:
+    """Give `input` editing keys, and a history that outlasts the chat where it can be written."""
+    import readline
+
+    history = loading.user_folder("XDG_STATE_HOME", ".local/state") / "history"
+    readline.parse_and_bind("set enable-bracketed-paste on")  # a pasted text is one message
+    readline.set_history_length(_HISTORY_LINES)
+    with suppress(OSError):
+        readline.read_history_file(history)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            history.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            readline.write_history_file(history)

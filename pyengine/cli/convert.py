@@ -1,0 +1,34 @@
+"""Write a model from any container as one GGUF file, a tensor at a time."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import pyengine
+from pyengine.cli import loading, terminal
+
+_FLAGS = (
+    "quantize",
+    "lora",
+    "file",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "eos",
+    "overrides",
+    "threads",
+)
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a file, folder or hub id")
+    parser.add_argument("out", metavar="OUT.gguf", help="the file to write")
+    parser.add_argument("-f", "--force", action="store_true", help="replace OUT if it exists")
+    loading.add_flags(parser, _FLAGS)
+
+
+def run(args: Namespace) -> None:
+    if Path(args.out).expanduser().exists() and not args.force:
+        raise FileExistsError(f"{args.out} exists; pass --force to replace it")
+    with terminal.progress_bar("Converting") as progress:
+        path = pyengine.convert(args.source, args.out, progress=progress, **loading.keywords(args))
+    terminal.note(f"Wrote {path} ({terminal.megabytes(path.stat().st_size)})")

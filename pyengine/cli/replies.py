@@ -1,0 +1,62 @@
+"""Showing a reply as it comes, and how fast it came."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import pyengine
+from pyengine.cli import terminal
+
+Message = dict[str, Any]
+
+_ENDINGS = {"length": "; cut off at the token limit", "cancelled": "; stopped"}
+
+
+def conversation(system: str | None, turns: list[Message]) -> list[Message]:
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def show(stream: pyengine.Stream) -> pyengine.Reply:
+    """The answer and tool calls go to stdout; reasoning and log-probabilities go to stderr."""
+    with stream:
+        _show_deltas(stream)
+        reply = stream.reply
+    for call in reply.tool_calls:
+        terminal.say(json.dumps(call.as_dict(), ensure_ascii=False))
+    for entry in reply.logprobs or ():
+        best = "".join(f"  {other.text!r} {other.logprob:.3f}" for other in entry.top)
+        terminal.note(f"{entry.logprob:8.3f} {entry.text!r:16}{best}")
+    return reply
+
+
+def _show_deltas(stream: pyengine.Stream) -> None:
+    unfinished: TextIO | None = None  # the output whose last line is still open
+    try:
+        for output, text, style in _pieces(stream):
+            if unfinished and unfinished is not output:
+                terminal.write(unfinished, "\n")
+            unfinished = None if text.endswith("\n") else output
+            terminal.write(output, text, style)
+    finally:
+        if unfinished:
+            terminal.write(unfinished, "\n")
+
+
+def _pieces(stream: pyengine.Stream) -> Iterator[tuple[TextIO, str, str]]:
+    for delta in stream.deltas:
+        if delta.reasoning:
+            yield sys.stderr, delta.reasoning, terminal.DIM
+        if delta.text:
+            yield sys.stdout, delta.text, ""
+
+
+def show_statistics(reply: pyengine.Reply) -> None:
+    usage, timings = reply.usage, reply.timings
+    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
+    terminal.note(
+        f"prompt: {usage.prompt_tokens} tokens{cached}, "
+        f"{timings.prefill_tokens_per_second:.0f} tokens/s; "
+        f"reply: {usage.completion_tokens} tokens, "
+        f"{timings.decode_tokens_per_second:.1f} tokens/s{_ENDINGS.get(reply.finish_reason, '')}"
+    )

@@ -1,0 +1,38 @@
+"""Answer one prompt. The reply goes to standard output, and its speed to standard error."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from pyengine.cli import loading, options, replies, values
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="follows any piped input")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    form.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no statistics")
+    loading.add_model_flags(parser)
+    options.add_option_flags(parser)
+
+
+def run(args: Namespace) -> None:
+    prompt = _prompt(args)
+    with loading.load(args) as model:
+        if args.raw:
+            stream = model.generate_stream(prompt, **options.chosen_options(args))
+        else:
+            messages = replies.conversation(args.system, [{"role": "user", "content": prompt}])
+            stream = model.chat_stream(messages, **options.chosen_options(args))
+        reply = replies.show(stream)
+        if not args.quiet:
+            replies.show_statistics(reply)
+
+
+def _prompt(args: Namespace) -> str:
+    piped = values.read_text("-") if sys.stdin and not sys.stdin.isatty() else ""
+    if not piped and not args.prompt:
+        raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")
+    if args.raw and not args.prompt:
+        return piped
+    return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(args.prompt)]))

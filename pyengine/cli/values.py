@@ -1,0 +1,59 @@
+"""Turning what was typed, piped or saved in a file into values."""
+
+import json
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+MAX_CHARACTERS = 2**22
+
+
+def read_text(name: str) -> str:
+    """A UTF-8 file, or standard input for "-", without a BOM and with Unix line ends."""
+    label = "standard input" if name == "-" else name
+    source = 0 if name == "-" else Path(name).expanduser()
+    try:
+        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{label} is not UTF-8 text: {error.reason}") from None
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{label} is longer than the limit of {MAX_CHARACTERS:,} characters")
+    return text
+
+
+def json_value(text: str) -> Any:
+    """JSON, or @FILE for a file of it."""
+    try:
+        return json.loads(read_text(text[1:]) if text.startswith("@") else text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected JSON or @FILE: {error}") from None
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def token(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def adapter(text: str) -> str | tuple[str, float]:
+    scaled = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
+    return (scaled[1], float(scaled[2])) if scaled else text
+
+
+def explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """`parse` as a flag's type. Left alone, argparse would drop the reason for a failure."""
+
+    def parse_flag(text: str) -> Any:
+        try:
+            return parse(text)
+        except (OSError, TypeError, ValueError) as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return parse_flag
