@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. `app` needs the `server` extra; `settings` does not."""

@@ -1,0 +1,105 @@
+"""The routes, and running them on uvicorn."""
+
+import signal
+import socket
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+import pyengine
+from pyengine.server import chat, completions, embeddings, responses
+from pyengine.server.errors import ApiError, as_api_error
+from pyengine.server.exchange import Endpoint
+from pyengine.server.guard import Guard
+from pyengine.server.page import chat_page
+from pyengine.server.response_input import ResponseBody
+from pyengine.server.service import Service
+from pyengine.server.settings import Settings
+
+
+def create_app(model: pyengine.Model, settings: Settings) -> ASGIApp:
+    service = Service(model, settings)
+    posts: dict[str, ASGIApp] = {
+        "/v1/chat/completions": Endpoint(service, chat.ChatBody, chat.answer),
+        "/v1/completions": Endpoint(service, completions.CompletionBody, completions.answer),
+        "/v1/responses": Endpoint(service, ResponseBody, responses.answer),
+        "/v1/embeddings": Endpoint(service, embeddings.EmbeddingBody, embeddings.answer),
+    }
+    routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
+    app = Starlette(
+        routes=routes + _readings(service),
+        exception_handlers={HTTPException: _refuse, ApiError: _refuse},
+    )
+    # CORS comes first because a browser's preflight request carries no key.
+    return CORSMiddleware(
+        Guard(app, settings), settings.allowed_origins, ["GET", "POST"], allow_headers=["*"]
+    )
+
+
+def _readings(service: Service) -> list[Route]:
+    async def page(request: Request) -> Response:
+        return chat_page()
+
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        text = "".join(service.metrics.lines(service.queue_size))
+        return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
+
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [service.card(service.name)]})
+
+    async def model(request: Request) -> Response:
+        return JSONResponse(service.card(request.path_params["name"]))
+
+    return [
+        Route("/", page),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+    ]
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def listen(settings: Settings) -> socket.socket:
+    """Take the port. Doing so before a model is loaded shows at once if it is in use."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        raise OSError(f"cannot listen: {error.strerror}; choose another --host or --port") from None
+    # asyncio sets this only on sockets that it made. Without it, each token waits for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+def create_server(model: pyengine.Model, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(model, settings),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_graceful_shutdown=settings.drain_seconds,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(model: pyengine.Model, settings: Settings, listener: socket.socket) -> None:
+    """Answer requests until SIGTERM or Ctrl-C, and then finish those under way."""
+    server = create_server(model, settings)
+    # Having drained, uvicorn raises the signal again. Handling it lets the caller close the model.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    server.run([listener])

@@ -1,0 +1,81 @@
+"""What chat and text completions share: an envelope of choices, whole or as events."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from pydantic import Field
+
+import pyengine
+from pyengine.server.bodies import GenerationBody
+from pyengine.server.errors import Json
+from pyengine.server.exchange import Exchange
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def envelope(exchange: Exchange, prefix: str, kind: str) -> Json:
+    name = exchange.service.name
+    return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": name}
+
+
+def usage(replies: Sequence[pyengine.Reply], copies: int) -> Json:
+    """A prompt counts once, however many copies of its reply were asked for."""
+    prompt = sum(reply.usage.prompt_tokens for reply in replies[::copies])
+    cached = sum(reply.usage.cached_tokens for reply in replies[::copies])
+    completion = sum(reply.usage.completion_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def logprob_entries(logprobs: Sequence[pyengine.Logprob]) -> list[Json]:
+    def entry(logprob: pyengine.Logprob) -> Json:
+        return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.utf8)}
+
+    return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
+
+
+class ChoicesBody(GenerationBody):
+    n: int = Field(1, ge=1)
+
+
+async def send_whole(
+    exchange: Exchange,
+    body: ChoicesBody,
+    head: Json,
+    streams: Sequence[pyengine.Stream],
+    choice: Callable[[int, pyengine.Reply], Json],
+) -> None:
+    replies = [await exchange.finish(stream) for stream in streams]
+    choices = [
+        {"index": index, **choice(index, reply), "finish_reason": reply.finish_reason}
+        for index, reply in enumerate(replies)
+    ]
+    await exchange.send_json(head | {"choices": choices, "usage": usage(replies, body.n)})
+
+
+async def send_streamed(
+    exchange: Exchange,
+    body: ChoicesBody,
+    head: Json,
+    streams: Sequence[pyengine.Stream],
+    pieces: Callable[[int, pyengine.Stream], AsyncIterator[Json]],
+) -> None:
+    async def relay(index: int, stream: pyengine.Stream) -> pyengine.Reply:
+        async for piece in pieces(index, stream):
+            choice = {"index": index, "logprobs": None, "finish_reason": None} | piece
+            await exchange.send_event(head | {"choices": [choice]})
+        return await exchange.finish(stream)
+
+    relays = [exchange.spawn(relay(index, stream)) for index, stream in enumerate(streams)]
+    replies = await asyncio.gather(*relays)
+    if body.stream_options.include_usage:
+        await exchange.send_event(head | {"choices": [], "usage": usage(replies, body.n)})
+    await exchange.end_events("[DONE]")

@@ -1,0 +1,65 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+import pyengine
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+
+@dataclass
+class ApiError(Exception):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def details(self) -> Json:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "message": self.message,
+            "type": "rate_limit_error" if self.status == 429 else kind,
+            "param": self.param,
+            "code": self.code,
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse({"error": self.details()}, self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Tell the client's faults, which it is told of, from ours, which are logged too."""
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers or {})
+        case ValidationError():
+            return _invalid_body(error)
+        case pyengine.ContextOverflowError():
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case ValueError() | TypeError() | pyengine.UnsupportedModelError():
+            return ApiError(400, str(error))
+        case MemoryError():
+            return ApiError(503, f"out of memory: {error}", headers={"Retry-After": "5"})
+    log.error("a request failed: %s", error, exc_info=error)
+    return ApiError(500, "the model failed; the server's log says why")
+
+
+def _invalid_body(error: ValidationError) -> ApiError:
+    # A union fails once for each of its members; the deepest failure is the one that was meant.
+    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    path = [str(part) for part in problem["loc"]]
+    unknown = problem["type"] == "extra_forbidden"
+    message = "this parameter is not supported" if unknown else problem["msg"]
+    return ApiError(400, f"{'.'.join(path) or 'body'}: {message}", path[0] if path else None)

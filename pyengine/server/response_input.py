@@ -1,0 +1,147 @@
+"""The body of a request to /v1/responses, restated as chat messages and options."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from pyengine.server.bodies import GenerationBody, NamedSchema, Shape, schema_of, template_args_of
+from pyengine.server.errors import Json
+
+
+class Echoed(Shape):
+    """Clients send earlier output back whole, with ids and statuses that mean nothing here."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextPart(Echoed):
+    type: Literal["input_text", "output_text", "reasoning_text"]
+    text: str
+
+
+class Message(Echoed):
+    type: Literal["message"] = "message"
+    role: str
+    content: str | list[TextPart]
+
+
+class Reasoning(Echoed):
+    type: Literal["reasoning"]
+    content: list[TextPart] = Field(default_factory=list)
+
+
+class FunctionCall(Echoed):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class FunctionOutput(Echoed):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: str | list[TextPart]
+
+
+class NamedFunction(Shape):
+    type: Literal["function"]
+    name: str
+
+    def for_chat(self) -> Json:
+        return {
+            "type": "function",
+            "function": self.model_dump(exclude={"type"}, exclude_none=True),
+        }
+
+
+class Tool(NamedFunction):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Format(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextSettings(Shape):
+    format: Format = Format()
+
+
+class ReasoningSettings(Shape):
+    effort: Literal["none"] | None = None
+
+
+Item = Message | Reasoning | FunctionCall | FunctionOutput
+
+
+class ResponseBody(GenerationBody):
+    input: str | Annotated[list[Item], Field(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=0)
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedFunction | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    top_logprobs: int | None = None
+    # Reasoning comes back as plain text, which a client can return as it would the encrypted form.
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        default_factory=list
+    )
+    background: Literal[False] = False
+
+    def chat_options(self) -> Json:
+        wants_logprobs = "message.output_text.logprobs" in self.include
+        choice = self.tool_choice
+        return self.options(
+            max_tokens=self.max_output_tokens,
+            schema=schema_of(self.text.format.type, self.text.format),
+            template_args=template_args_of(self.reasoning.effort),
+            tools=[tool.for_chat() for tool in self.tools] or None,
+            tool_choice=choice.for_chat() if isinstance(choice, NamedFunction) else choice,
+            overflow={"auto": "trim", "disabled": "error", None: None}[self.truncation],
+            logprobs=(self.top_logprobs or 0) if wants_logprobs else self.top_logprobs,
+        )
+
+    def messages(self) -> list[Json]:
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        if isinstance(self.input, str):
+            return [*messages, {"role": "user", "content": self.input}]
+        for item in self.input:
+            _add(messages, item)
+        return messages
+
+
+def _add(messages: list[Json], item: Item) -> None:
+    """Reasoning, text and calls are separate items here, but one assistant message in a chat."""
+    match item:
+        case Reasoning():
+            messages.append(
+                {"role": "assistant", "content": "", "reasoning_content": _text(item.content)}
+            )
+        case Message(role="assistant") if (
+            _ends_with_assistant(messages) and not messages[-1]["content"]
+        ):
+            messages[-1]["content"] = _text(item.content)
+        case Message():
+            messages.append({"role": item.role, "content": _text(item.content)})
+        case FunctionCall():
+            if not _ends_with_assistant(messages):
+                messages.append({"role": "assistant", "content": ""})
+            function = {"name": item.name, "arguments": item.arguments}
+            call = {"id": item.call_id, "type": "function", "function": function}
+            messages[-1].setdefault("tool_calls", []).append(call)
+        case FunctionOutput():
+            content = _text(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+
+
+def _ends_with_assistant(messages: list[Json]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _text(content: str | list[TextPart]) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content)

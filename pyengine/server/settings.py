@@ -1,0 +1,43 @@
+"""Where the server listens, whom it answers, and its limits."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    allow_anyone_without_key: bool = False
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    max_queue: int = 64
+    max_body_bytes: int = 4 * 2**20
+    drain_seconds: int = 30
+    defaults: Mapping[str, object] = field(
+        default_factory=dict
+    )  # options, where a request has none
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"the port must be from 0 to 65535, not {self.port}")
+        for name in ("max_queue", "max_body_bytes", "drain_seconds"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        if self.api_key is not None and not self.api_key.strip():
+            raise ValueError("the API key is empty; give one, or leave the setting out")
+        if not (_is_loopback(self.host) or self.api_key or self.allow_anyone_without_key):
+            raise ValueError(
+                f"listening on {self.host!r} would let other machines use the model; "
+                "set --api-key, or pass --allow-anyone-without-key"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
