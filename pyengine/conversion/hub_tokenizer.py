@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyengine.text.splitting import SPACE
-from pyengine.text.to_gguf import _merges as ranked_merges
+from pyengine.text.to_gguf import ranked_merges
 from pyengine.text.vocabulary import Kind, Vocabulary
 
 Json = dict[str, Any]

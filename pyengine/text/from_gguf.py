@@ -2,7 +2,7 @@
 
 import logging
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,9 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     keys = {key.removeprefix(PREFIX): metadata[key] for key in metadata if key.startswith(PREFIX)}
     if "tokens" not in keys:
         raise ModelFileError("the file holds no tokenizer; pass one's path or hub id as tokenizer")
+    for name in "tokens", "merges":
+        if not _is_text(keys.get(name, [])):
+            raise ValueError(f"its {name} are not text")
     model, tokens = keys.get("model"), list(keys["tokens"])
     if model not in _MODELS:
         raise UnsupportedModelError(
@@ -56,6 +59,11 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if model == "llama" and ("phi-3" in name or "phi3" in name):
         return replace(vocabulary, strips_right=_phi3_stripping(vocabulary))
     return vocabulary
+
+
+def _is_text(array: object) -> bool:
+    # An array's items are all of one type.
+    return isinstance(array, Sequence) and isinstance(next(iter(array), ""), str)
 
 
 def _byte_level(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:

@@ -82,6 +82,7 @@ def _from_description(description: Json) -> Vocabulary:
         whole_words=bool(model.get("ignore_merges")),
         roles={} if unknown is None else {"unk": unknown},
     )
+    vocabulary.splitting.words("")  # steps that cannot be run are refused now
     vocabulary = _with_added(vocabulary, description.get("added_tokens", ()))
     return _with_frame(vocabulary, description.get("post_processor"))
 

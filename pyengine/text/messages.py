@@ -1,6 +1,7 @@
 """Checking a conversation, and putting it into the form that templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_EXPECTS_NONE = re.compile(r"content\W{0,3} is (not )?none")
 
 
 def checked_messages(messages: Messages) -> list[dict[str, Any]]:
-    """Copies of OpenAI-style messages, each with its content as one string."""
+    """Copies of OpenAI-style messages, each with its content as one string or None."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or isinstance(messages, bytes):
@@ -21,6 +23,23 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     if not messages:
         raise ValueError("messages is empty; a chat needs at least one")
     return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def fitted(message: dict[str, Any], template: str) -> dict[str, Any]:
+    """A checked message without what this template has no branch for."""
+    if message["role"] == "developer" and "developer" not in template:
+        message = message | {"role": "system"}
+    if message["content"] is None and not _EXPECTS_NONE.search(template):
+        message = message | {"content": ""}
+    return message
+
+
+def check_none_dropped(messages: Sequence[Message], template: str, rendered: str) -> None:
+    """Some templates pass over a role that they do not know, and say nothing."""
+    for message in messages:
+        role, content = message["role"], (message["content"] or "").strip()
+        if role in ("system", "tool") and role not in template and content not in rendered:
+            raise ValueError(f"the chat template has no place for a message with the role {role!r}")
 
 
 def _checked(message: object, where: str) -> dict[str, Any]:
@@ -37,7 +56,7 @@ def _checked(message: object, where: str) -> dict[str, Any]:
         checked["tool_calls"] = [_checked_call(call, where) for call in calls]
     elif "content" not in checked:
         raise ValueError(f"{where} has no content")
-    checked["content"] = _text(checked.get("content", ""), where)
+    checked["content"] = _text(checked["content"], where) if "content" in checked else None
     return checked
 
 

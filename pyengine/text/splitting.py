@@ -36,13 +36,12 @@ class Splitting:
     @cached_property
     def byte_level(self) -> bool:
         """Whether tokens spell bytes. Otherwise they spell characters, with ▁ for a space."""
-        steps = [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]
-        return any(step["type"] == "ByteLevel" for step in steps)
+        return "ByteLevel" in self._step_names()
 
     @cached_property
     def adds_space(self) -> bool:
         """Whether a text is given a leading space, which decoding takes off again."""
-        return self.words("a")[0].startswith(SPACE)
+        return "".join(self.words("a")).startswith(SPACE)
 
     @cached_property
     def _first(self) -> Any:
@@ -52,6 +51,10 @@ class Splitting:
     def _later(self) -> Any:
         scheme = '"prepend_scheme": "{}"'.format
         return self._build(json.dumps(self.pre_tokenizer).replace(scheme("first"), scheme("never")))
+
+    def _step_names(self) -> list[str]:
+        steps = [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]
+        return [str(step.get("type")) for step in steps]
 
     def _build(self, pre_tokenizer: str) -> Any:
         import tokenizers
@@ -65,7 +68,8 @@ class Splitting:
             return tokenizers.Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # the package raises nothing narrower
             raise UnsupportedModelError(
-                f"the tokenizer's normalizer or pre-tokenizer cannot be built: {error}"
+                f"tokenizers {tokenizers.__version__} cannot run the tokenizer's steps "
+                f"({', '.join(self._step_names())}): {error}"
             ) from error
 
 

@@ -38,7 +38,10 @@ class Decoder:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, holding back what may be the start of one."""
+    """Passes text on up to the earliest stop string, holding back what may be the start of one.
+
+    The result does not depend on where tokens end, so `finish` too may find a stop string.
+    """
 
     def __init__(self, stops: str | Iterable[str]) -> None:
         self._stops = [stops] if isinstance(stops, str) else list(stops)
@@ -49,21 +52,24 @@ class StopStrings:
         self.after = ""  # what followed the stop string
 
     def push(self, text: str) -> str:
-        if self.stopped:
-            return ""
         text = self._held + text
-        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            start, stop = min(found)
-            self.stopped, self._held, self.after = True, "", text[start + len(stop) :]
-            return text[:start]
-        certain = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[certain:]
-        return text[:certain]
+        unsure = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        return self._release(text, unsure)
 
     def finish(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        return self._release(self._held, len(self._held))
+
+    def _release(self, text: str, unsure: int) -> str:
+        """A match counts once no longer stop string can still begin before it."""
+        if self.stopped:
+            return ""
+        found = [(at, stop) for stop in self._stops if 0 <= (at := text.find(stop)) <= unsure]
+        if not found:
+            self._held = text[unsure:]
+            return text[:unsure]
+        start, stop = min(found)
+        self.stopped, self._held, self.after = True, "", text[start + len(stop) :]
+        return text[:start]
 
 
 def _partial_match(text: str, stop: str) -> int:
@@ -149,7 +155,7 @@ class ReplyText:
 
     @property
     def stopped(self) -> bool:
-        """Whether a stop string has appeared."""
+        """Whether a stop string has appeared. `finish` may be the one to find it."""
         return self._stops.stopped
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import Error, ModelFileError, UnsupportedModelError
-from pyengine.text.messages import Messages, checked_messages
+from pyengine.text.messages import Messages, check_none_dropped, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting
 from pyengine.text.tokenizer import Tokenizer
@@ -44,33 +44,42 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        stand_ins: Mapping[str, str] | None = None,
     ) -> Prompt:
-        """The prompt for a conversation. Only the template itself can write control tokens."""
+        """The prompt for a conversation. Only the template itself can write control tokens.
+
+        `stand_ins` lets pyengine add some: it maps unguessable words in the messages to the
+        control tokens that they stand for.
+        """
         source = self._sources.get("tool_use", self.source) if tools else self.source
         if source is None:
             raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
         if reserved := [name for name in _RESERVED if name in (template_args or {})]:
             raise ValueError(f"template_args cannot set {reserved[0]!r}")
         tokenizer = self._tokenizer
-        given = {"messages": checked_messages(messages), "tools": tools, **(template_args or {})}
+        chat = [fitted(message, source) for message in checked_messages(messages)]
+        given = {"messages": chat, "tools": tools, **(template_args or {})}
         quoting = Quoting(tokenizer.controls.ids, source, given)
-        variables = {
+        variables: dict[str, Any] = {
             **self._token_variables(),
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
             **{name: quoting.quote(value) for name, value in given.items()},
         }
         # Roles are checked, and some templates build their control tokens from them.
-        for quoted, message in zip(variables["messages"], given["messages"], strict=True):
+        for quoted, message in zip(variables["messages"], chat, strict=True):
             quoted["role"] = message["role"]
         marked = self._run(source, variables)
+        for word, spelling in (stand_ins or {}).items():
+            marked = marked.replace(word, spelling)
+        text = quoting.unquote(marked)
+        check_none_dropped(chat, source, text)
 
         parts = tokenizer.controls.split(marked)
         tokens = tokenizer.encode_parts(
             quoting.unquote(part) if isinstance(part, str) else part for part in parts
         )
         ends = [index for index, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
-        text = quoting.unquote(marked)
         return Prompt(tokens, text, ends, self._reasoning(source, text))
 
     def _token_variables(self) -> dict[str, Any]:
@@ -87,7 +96,9 @@ class ChatTemplate:
                 self._compiled[source] = sandbox.compile_template(source)
             return sandbox.render(self._compiled[source], variables)
         except sandbox.Refusal as error:
-            raise ValueError(f"the chat template refuses this conversation: {error}") from None
+            raise ValueError(
+                f"the chat template refuses this conversation: {error!s:.300}"
+            ) from None
         except TemplateSyntaxError as error:
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         except Exception as error:  # a template can provoke any of Python's errors

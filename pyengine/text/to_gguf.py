@@ -34,9 +34,13 @@ def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> di
         raise UnsupportedModelError("a unigram tokenizer cannot be written to GGUF; only BPE can")
     keys: dict[str, Any] = {"tokens": list(vocabulary.tokens), "token_type": _kinds(vocabulary)}
     if vocabulary.splitting.byte_level:
-        keys |= {"model": "gpt2", "pre": _pre_tokenizer(vocabulary), "merges": _merges(vocabulary)}
+        keys |= {
+            "model": "gpt2",
+            "pre": _pre_tokenizer(vocabulary),
+            "merges": ranked_merges(vocabulary),
+        }
     elif architecture == "gemma4" or vocabulary.splitting == GEMMA4:
-        keys |= _spaces(vocabulary) | {"model": "gemma4", "merges": _merges(vocabulary)}
+        keys |= _spaces(vocabulary) | {"model": "gemma4", "merges": ranked_merges(vocabulary)}
     else:
         keys |= _spaces(vocabulary) | {"model": "llama", "pre": "default"}
         keys["scores"] = _scores(vocabulary)
@@ -84,7 +88,7 @@ def _spaces(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"tokens": tokens, "add_space_prefix": splitting.adds_space}
 
 
-def _merges(vocabulary: Vocabulary) -> Sequence[str]:
+def ranked_merges(vocabulary: Vocabulary) -> Sequence[str]:
     """The stored merges, or else every way to make a token from two others, best token first."""
     if vocabulary.merges is not None:
         return list(vocabulary.merges)
@@ -105,7 +109,7 @@ def _scores(vocabulary: Vocabulary) -> np.ndarray:
     if vocabulary.scores is not None:
         return np.array(vocabulary.scores, np.float32)
     ranks: dict[str, int] = {}
-    for pair in _merges(vocabulary):
+    for pair in ranked_merges(vocabulary):
         ranks.setdefault(pair.replace(" ", ""), len(ranks))
     return -np.array([ranks.get(token, len(ranks)) for token in vocabulary.tokens], np.float32)
 

@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def repeated(start, step):
+    return (
+        f"{{% set n = namespace(x={start}) %}}"
+        f"{{% for i in range(99) %}}{{% set n.x = {step} %}}{{% endfor %}}{{{{ n.x }}}}"
+    )
+
+
+LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
+RUNAWAYS = {
+    "{{ ''.__class__.__mro__ }}": "__class__",
+    "{{ raise_exception.__globals__ }}": "__globals__",
+    "{{ messages.append(1) }}": "append",
+    "{% include 'other' %}": "loader",
+    "{{ lipsum(10**9) }}": "lipsum",
+    "{{ range(10**9) | list }}": "Range too big",
+    LOOPS.replace("BODY", ""): "seconds",
+    LOOPS.replace("BODY", "text " * 999): "characters",
+    "{% set x %}" + LOOPS.replace("BODY", "{{ 'a' * 9**7 }}") + "{% endset %}": "too much",
+    "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "recursion",
+    "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(50) }}": "seconds",
+    "{{ 'a' * 10**10 }}": "characters",
+    "{{ 9**(9**9) }}": "huge number",
+    "{{ 'a'.ljust(10**10) }}": "characters",
+    "{{ 'a' | center(width=10**10) }}": "characters",
+    "{{ '%9999999999d' % 1 }}": "huge field",
+    "{{ '{:{}}'.format(1, 10**10) }}": "huge field",
+    "{{ ('a' * 10**6).replace('a', 'b' * 10**6) }}": "characters",
+    "{{ range(99999) | map('string') | join('b' * 10**6) }}": "characters",
+    "{{ ('a' * 10**7).rfind('a' * 10**5 + 'b' + 'a' * 10**5) }}": "characters",
+    repeated("'a'", "n.x ~ n.x"): "characters",
+    repeated("'a'", "n.x + n.x"): "characters",
+    repeated("'a' * 999", "[n.x, n.x]"): "characters",
+    repeated("3", "n.x * n.x"): "huge number",
+    "{{ 1 }}" * 20000: "longer than",
+}
+CHILD = """
+import json, resource, sys
+from pyengine.text import budget, sandbox
+
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+for source, expected in json.load(sys.stdin).items():
+    budget.SECONDS = 0.05 if expected == "seconds" else 2
+    try:
+        print(len(sandbox.render(sandbox.compile_template(source), {"messages": []})))
+    except Exception as error:
+        print(repr(error))
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """One child runs them all, with its memory and time limited in case one gets away."""
+    command = [sys.executable, "-c", CHILD]
+    output = subprocess.check_output(command, input=json.dumps(RUNAWAYS), text=True, timeout=120)
+    return dict(zip(RUNAWAYS, output.splitlines(), strict=True))
+
+
+@pytest.mark.parametrize("source", RUNAWAYS, ids=range(len(RUNAWAYS)))
+def test_a_runaway_template_is_stopped(source, outcomes):
+    assert RUNAWAYS[source] in outcomes[source]
