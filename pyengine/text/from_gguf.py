@@ -38,27 +38,32 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         raise UnsupportedModelError(
             f"the tokenizer model {model!r} is not supported; supported: {', '.join(_MODELS)}"
         )
-    named = {role: int(keys[key]) for role, key in ROLE_KEYS.items() if key in keys}
-    ends = {int(keys[key]) for key in END_KEYS + _FILL_IN_END_KEYS if key in keys}
-    kinds = keys.get("token_type", [Kind.NORMAL] * len(tokens))
-    fields: dict[str, Any] = {
+    fields = gguf_settings(metadata, len(tokens)) | {
         "tokens": tokens,
-        "kinds": bytes(iter(kinds)),
-        # Converters write -1, or an id past the end, for a role that no token has.
-        "roles": {role: token for role, token in named.items() if 0 <= token < len(tokens)},
-        "end_tokens": frozenset(ends),
+        "kinds": bytes(iter(keys.get("token_type", [Kind.NORMAL] * len(tokens)))),
         "add_eos": bool(keys.get("add_eos_token")),
-        "templates": {
-            key.removeprefix(TEMPLATE_KEY)[1:] or "default": str(metadata[key])
-            for key in metadata
-            if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
-        },
     }
     vocabulary = _MODELS[model](keys, fields)
     name = str(metadata.get("general.name", "")).lower()
     if model == "llama" and ("phi-3" in name or "phi3" in name):
         return replace(vocabulary, strips_right=_phi3_stripping(vocabulary))
     return vocabulary
+
+
+def gguf_settings(metadata: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The fields of a `Vocabulary` of `size` tokens that say how a model uses it."""
+    named = {role: int(metadata.get(PREFIX + key, -1)) for role, key in ROLE_KEYS.items()}
+    ends = [PREFIX + key for key in END_KEYS + _FILL_IN_END_KEYS]
+    return {
+        # Converters write -1, or an id past the end, for a role that no token has.
+        "roles": {role: token for role, token in named.items() if 0 <= token < size},
+        "end_tokens": frozenset(int(metadata[key]) for key in ends if key in metadata),
+        "templates": {
+            key.removeprefix(TEMPLATE_KEY)[1:] or "default": str(metadata[key])
+            for key in metadata
+            if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
+        },
+    }
 
 
 def _is_text(array: object) -> bool:

@@ -1,6 +1,7 @@
 """Reading a vocabulary from the files of a hub folder."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +16,29 @@ Json = Mapping[str, Any]
 
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
 _MOST_TOKENS = 2**22
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
 
 
 def hub_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
-    config = checkpoint.read_json("tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # which replaced this file
-        config |= checkpoint.read_json("special_tokens_map.json")
+    config = _read_config(checkpoint)
     vocabulary = _read_tokens(checkpoint, config)
     with parsing(f"The tokenizer's settings in {checkpoint.name}"):
         vocabulary = _with_added(vocabulary, _configured_tokens(checkpoint, config))
-        return replace(
-            _with_roles(vocabulary, checkpoint, config), templates=_templates(checkpoint, config)
-        )
+        return with_hub_settings(vocabulary, checkpoint)
+
+
+def with_hub_settings(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
+    """A vocabulary with the roles, end tokens and templates that a folder's configs state."""
+    config = _read_config(checkpoint)
+    templates = _templates(checkpoint, config)
+    return replace(_with_roles(vocabulary, checkpoint, config), templates=templates)
+
+
+def _read_config(checkpoint: Checkpoint) -> Json:
+    config = checkpoint.read_json("tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # which replaced this file
+        config |= checkpoint.read_json("special_tokens_map.json")
+    return config
 
 
 def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
@@ -163,7 +175,16 @@ def _configured_tokens(checkpoint: Checkpoint, config: Json) -> Iterator[Json]:
             yield {**added, "id": int(token)}
     else:
         for content, token in checkpoint.read_json("added_tokens.json").items():
-            yield {"content": content, "id": token}
+            yield {"content": content, "id": token, "special": content in _listed_special(config)}
+
+
+def _listed_special(config: Json) -> list[str]:
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    return list(map(_spelling, listed.values() if isinstance(listed, dict) else listed))
+
+
+def _spelling(named: Any) -> Any:
+    return named["content"] if isinstance(named, Mapping) else named
 
 
 def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabulary:
@@ -188,41 +209,35 @@ def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabul
 
 
 def _with_roles(vocabulary: Vocabulary, checkpoint: Checkpoint, config: Json) -> Vocabulary:
-    """Tokens that have a role or are listed as special are control tokens."""
+    """Find BOS, EOS and the like, which are control tokens even if they were not added as such."""
     tokens, kinds = vocabulary.tokens, bytearray(vocabulary.kinds)
     model = {**checkpoint.metadata, **(checkpoint.metadata.get("text_config") or {})}
     roles = dict(vocabulary.roles)
     for role in _ROLES:
-        named = _find(vocabulary, config.get(f"{role}_token"))
-        if f"{role}_token" not in config and role not in roles and role != "pad":
-            named = _listed(model.get(f"{role}_token_id"), len(tokens))
-        if named:
-            roles[role] = named[0]
-    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
-    for special in listed.values() if isinstance(listed, dict) else listed:
-        for token in _find(vocabulary, special):
-            kinds[token] = Kind.CONTROL
-    for role, token in roles.items():
-        # An id from config.json may be a class's default, which names some ordinary token.
-        if f"{role}_token" in config or (tokens[token].startswith("<") and len(tokens[token]) > 2):
+        if f"{role}_token" in config:
+            found = _find(tokens, _spelling(config[f"{role}_token"]))
+        else:  # an id in config.json may be a class's default, and so any token at all
+            found = _within(tokens, roles.get(role, model.get(f"{role}_token_id")))
+            found = [token for token in found if _BRACKETED.fullmatch(tokens[token])]
+        for token in found[:1]:
+            roles[role] = token
             kinds[token] = Kind.UNKNOWN if kinds[token] == Kind.UNKNOWN else Kind.CONTROL
-    generation = checkpoint.read_json("generation_config.json")
-    ends = _listed(
-        (generation if "eos_token_id" in generation else model).get("eos_token_id"), len(tokens)
+    for spelling in _listed_special(config):
+        for token in _find(tokens, spelling):
+            kinds[token] = Kind.CONTROL if kinds[token] == Kind.NORMAL else kinds[token]
+    ends = (model | checkpoint.read_json("generation_config.json")).get("eos_token_id")
+    return replace(
+        vocabulary, kinds=bytes(kinds), roles=roles, end_tokens=frozenset(_within(tokens, ends))
     )
-    return replace(vocabulary, kinds=bytes(kinds), roles=roles, end_tokens=frozenset(ends))
 
 
-def _find(vocabulary: Vocabulary, named: str | Json | None) -> list[int]:
-    spelling = named["content"] if isinstance(named, Mapping) else named
-    try:
-        return [vocabulary.tokens.index(spelling)] if spelling else []
-    except ValueError:
-        return []
+def _find(tokens: Sequence[str], spelling: str | None) -> list[int]:
+    return [tokens.index(spelling)] if spelling and spelling in tokens else []
 
 
-def _listed(ids: int | list[int] | None, size: int) -> list[int]:
-    return [token for token in ([ids] if isinstance(ids, int) else ids or []) if 0 <= token < size]
+def _within(tokens: Sequence[str], ids: int | list[int] | None) -> list[int]:
+    listed = [ids] if isinstance(ids, int) else ids or []
+    return [token for token in listed if 0 <= token < len(tokens)]
 
 
 def _templates(checkpoint: Checkpoint, config: Json) -> dict[str, str]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pyengine.errors import Error, ModelFileError, UnsupportedModelError
+from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
+from pyengine.text.budget import MAX_CHARACTERS, size_of
 from pyengine.text.messages import Messages, check_none_dropped, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting
@@ -59,6 +60,10 @@ class ChatTemplate:
         tokenizer = self._tokenizer
         chat = [fitted(message, source) for message in checked_messages(messages)]
         given = {"messages": chat, "tools": tools, **(template_args or {})}
+        if size_of(given) > MAX_CHARACTERS // 2:
+            raise ContextOverflowError(
+                f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"
+            )
         quoting = Quoting(tokenizer.controls.ids, source, given)
         variables: dict[str, Any] = {
             **self._token_variables(),

@@ -1,5 +1,6 @@
 """Stating a tokenizer and its templates as GGUF metadata."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from pyengine.text.from_gguf import END_KEYS, PREFIX, ROLE_KEYS, TEMPLATE_KEY
 from pyengine.text.splitting import GEMMA4, PRE_TOKENIZERS, SPACE
 from pyengine.text.tokenizer import Tokenizer
 from pyengine.text.vocabulary import Kind, Vocabulary
+
+logger = logging.getLogger(__name__)
 
 # Every two pre-tokenizers cut this differently. NFC, which GGUF cannot state, leaves it alone.
 _PROBE = (
@@ -45,9 +48,11 @@ def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> di
         keys |= _spaces(vocabulary) | {"model": "llama", "pre": "default"}
         keys["scores"] = _scores(vocabulary)
     keys |= {ROLE_KEYS[role]: np.uint32(token) for role, token in vocabulary.roles.items()}
-    # Two keys are all there is for further end tokens, so those known by spelling come last.
+    # Two keys are all there is for further end tokens, so those known by spelling take none.
     ends = (vocabulary.end_tokens | tokenizer.end_tokens) - {tokenizer.eos}
     unspelled = sorted(token for token in ends - tokenizer.spelled_ends if token < size)
+    if len(unspelled) > len(END_KEYS):
+        logger.warning("GGUF has no room for the end tokens %s", unspelled[len(END_KEYS) :])
     keys |= dict(zip(END_KEYS, map(np.uint32, unspelled), strict=False))
     keys |= {"add_bos_token": vocabulary.add_bos, "add_eos_token": vocabulary.add_eos}
     return {PREFIX + key: value for key, value in keys.items()} | _templates(vocabulary)

@@ -2,16 +2,19 @@
 
 The `tokenizers` package can do this too, but it first indexes every merge, and a SentencePiece
 vocabulary must have its merges derived for it. That costs more than all the rest of start-up.
-Looking pairs up as they occur needs only two dictionaries.
+Looking pairs up as they occur needs only the tokens' ids and the merges' ranks.
 """
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import compress, count
 from typing import Any
+
+import numpy as np
 
 from pyengine.text.splitting import SPACE
 from pyengine.text.vocabulary import Kind, Vocabulary
@@ -47,6 +50,20 @@ def join_pairs(word: str, rank: Callable[[str, str], float | None]) -> list[str]
     return [part for part in parts if part]
 
 
+class _Ranks:
+    """The position of each merge, found by its 64-bit hash: a tenth of a dictionary's memory."""
+
+    def __init__(self, merges: Sequence[str]) -> None:
+        hashes = np.fromiter(map(hash, merges), np.int64, len(merges))
+        order = np.argsort(hashes)
+        self._hashes, self._ranks = hashes[order].data, order.astype(np.int32).data
+
+    def get(self, merge: str) -> int | None:
+        wanted = hash(merge)
+        at = bisect_left(self._hashes, wanted)
+        return self._ranks[at] if at < len(self._hashes) and self._hashes[at] == wanted else None
+
+
 class WordEncoder:
     """Encodes words as ordinary tokens: no word becomes a control token, however it is spelled."""
 
@@ -54,7 +71,7 @@ class WordEncoder:
         self._vocabulary = vocabulary
         tokens = vocabulary.tokens
         self.ids = dict(compress(zip(tokens, count()), vocabulary.kinds.translate(_IS_TEXT)))
-        self._merges = dict(zip(vocabulary.merges or (), count()))
+        self._merges = _Ranks(vocabulary.merges or ())
         self._bytes = {tokens[token]: token for token in vocabulary.ids_of(Kind.BYTE)}
         self._cache: dict[str, list[int]] = {}
 

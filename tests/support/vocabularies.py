@@ -15,11 +15,11 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-_FRAGMENTS = [
-    *[" ", "  ", "   ", "\n", "\n\n", "\r\n", "\t", "the", " the", "Hello", " World", "HTTPServer", "camelCase", "'s", "'LL", "don't"],
-    *["1", "42", "12345", " 7", "3.14", "½", "?!", "...", "/", "(a)", "$", "_", "<b>", "é", "Straße", "Ωμέγα", "привет", "中文", "日本語の", "한글"],
-    *["नमस्ते", "ภาษาไทย", "مرحبا", "🙂", "👩\u200d🚀", "\xa0", "\u3000", "def f(x):", "http://a.b/c?d=1", "aaaaaaa"],
-]
+_FRAGMENTS = (  # noqa: SIM905
+    " ,  ,   ,\n,\n\n,\r\n,\t,the, the,Hello, World,HTTPServer,camelCase,'s,'LL,don't,"
+    "1,42,12345, 7,3.14,½,?!,...,/,(a),$,_,<b>,é,Straße,Ωμέγα,привет,中文,日本語の,한글,"
+    "नमस्ते,ภาษาไทย,مرحبا,🙂,👩\u200d🚀,\u00a0,\u3000,def f(x):,http://a.b/c?d=1,aaaaaaa"
+).split(",")
 
 
 def awkward_texts(count=150):

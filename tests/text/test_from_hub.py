@@ -4,6 +4,7 @@ import struct
 import pytest
 from support.vocabularies import BYTE_LETTERS, CHATML, MERGES, awkward_texts, spelled
 
+from pyengine.checkpoints import Checkpoint
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.text import ChatTemplate, load_tokenizer
 
@@ -54,6 +55,19 @@ def test_tokenizer_json_gives_the_ids_of_the_tokenizers_package(tmp_path):
         assert ours.encode(text) == theirs.encode(text).ids
 
 
+def test_a_unigram_tokenizer_json_gives_the_ids_of_the_tokenizers_package(tmp_path):
+    from tokenizers import SentencePieceUnigramTokenizer
+
+    theirs = SentencePieceUnigramTokenizer()
+    theirs.train_from_iterator(
+        awkward_texts(20)[:-1], 150, False, special_tokens=["<unk>"], unk_token="<unk>"
+    )
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = load_tokenizer(tmp_path)
+    for text in awkward_texts():
+        assert ours.encode(text) == theirs.encode(text).ids
+
+
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
@@ -94,6 +108,21 @@ def test_end_tokens_come_from_every_file(tmp_path, files, ends):
     tokenizer = load_tokenizer(write(tmp_path, {"tokenizer.json": description(), **files}))
     assert tokenizer.end_tokens == {VOCAB["<|endoftext|>"], *ends}
     assert not tokenizer.is_control(7) and not tokenizer.is_control(8)
+
+
+def test_a_separate_tokenizer_is_completed_by_its_model(tmp_path):
+    write(tmp_path, {"tokenizer.json": description()})
+    header = {"tokenizer.ggml.eos_token_id": TURN, "tokenizer.chat_template": "{{ eos_token }}"}
+    files = {
+        "tokenizer_config.json": b'{"eos_token": "<turn>", "chat_template": "{{ eos_token }}"}'
+    }
+    for model in (
+        Checkpoint("model", "GGUF", "gguf", header, {}),
+        Checkpoint("model", "safetensors", "hub", {}, {}, read_file=files.get),
+    ):
+        tokenizer = load_tokenizer(tmp_path, model=model)
+        assert TURN in tokenizer.end_tokens
+        assert ChatTemplate(tokenizer).render("").tokens == [TURN]
 
 
 def test_template_files_beat_the_config(tmp_path):

@@ -3,7 +3,7 @@ import copy
 import pytest
 from support.vocabularies import CHATML, byte_level_metadata, spelled, tokenizer_of
 
-from pyengine.errors import ModelFileError, UnsupportedModelError
+from pyengine.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
 from pyengine.text import ChatTemplate
 
 TOKENIZER = tokenizer_of(byte_level_metadata(add_bos_token=True))
@@ -156,6 +156,7 @@ def test_a_message_is_never_dropped_for_its_role():
         (["a"], TypeError, r"messages\[0\]"),
         ([user("a"), {"role": "usr", "content": "a"}], ValueError, r"messages\[1\].*'usr'"),
         ([user(None)], ValueError, "no content"),
+        ([user("a" * 9**7)] * 2, ContextOverflowError, "characters"),
         ([user(7)], TypeError, "int"),
         ([user([{"type": "image_url"}])], ValueError, "image_url"),
         ([user("a") | {"name": object()}], TypeError, "JSON"),
