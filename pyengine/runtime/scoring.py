@@ -2,9 +2,10 @@
 
 import math
 import operator
-import os.path
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import cast
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def tokens_of(tokenizer: Tokenizer, text: Text, *, add_special: bool = True) -> 
         return tokenizer.encode(text, add_special=add_special, parse_special=False)
     if isinstance(text, bytes) or not isinstance(text, Sequence | np.ndarray):
         raise TypeError(f"a text must be a str or a list of token ids, not {type(text).__name__}")
-    return [operator.index(token) for token in text]
+    return list(map(operator.index, cast(Sequence[int], text)))
 
 
 def score(
@@ -83,7 +84,7 @@ def _joined(tokenizer: Tokenizer, context: Text | None, text: Text) -> tuple[lis
     if isinstance(context, str) and isinstance(text, str):
         # Tokenized as one, as the model would meet them. A token across the join is scored.
         tokens = tokens_of(tokenizer, context + text)
-        return tokens, max(1, len(os.path.commonprefix([before, tokens])))  # type: ignore[type-var]
+        return tokens, max(1, sum(takewhile(bool, map(operator.eq, before, tokens))))
     return before + tokens_of(tokenizer, text, add_special=not before), max(1, len(before))
 
 

@@ -51,7 +51,8 @@ def _call(rules: Rules, syntax: Syntax, pieces: list[str], name: str, arguments:
         return " ".join(map(rules.literal, parts))
 
     slots = {"%arguments": arguments, "%id": f"/{CALL_ID}/"}
-    parts, text = [], ""
+    parts: list[str] = []
+    text = ""
     for piece in pieces:
         if piece in slots:
             parts, text = [*parts, literal(text), slots[piece]], ""

@@ -18,7 +18,15 @@ ENFORCED = frozenset([
 ])  # fmt: skip
 # With no choice of white space a model cannot pad for ever, and more of its tokens are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_REGEX_FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x"}
+# With \u escapes a model could spell a listed key a second time, and give it any value.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+# llguidance's formats let through the year 0, second 60, and 29 February of any year.
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_TIME = r"\d\d:\d\d:[0-5]"
+_CALENDAR = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}T{_TIME}"}
+_REGEX_FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,9 @@ def prepared(schema: Mapping[str, Any]) -> JsonSchema:
     """A copy whose keywords are all known, and whose objects have only the listed properties."""
     try:
         copy: JsonSchema = json.loads(json.dumps(dict(schema), allow_nan=False))
+        parts = list(subschemas(copy))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from None
-    parts = list(subschemas(copy))
     for part in parts:
         _check_keywords(part)
         part.pop("$schema", None)
@@ -63,6 +71,9 @@ def prepared(schema: Mapping[str, Any]) -> JsonSchema:
     if not any(_combines(keywords(part)) for part in parts):
         for part in filter(lists_its_properties, parts):
             part["additionalProperties"] = False
+    for part in parts:
+        if pattern := _CALENDAR.get(str(part.get("format"))):
+            part["allOf"] = [{"allOf": part.get("allOf", [{}])}, {"pattern": pattern}]
     return copy
 
 
@@ -70,6 +81,10 @@ def _check_keywords(part: JsonSchema) -> None:
     if unknown := keywords(part) - ENFORCED:
         names = ", ".join(map(repr, sorted(unknown)))
         raise ValueError(f"the schema keyword {names:.200} cannot be enforced; remove it")
+    for name in keywords(part):
+        for value in part[name] if isinstance(part[name], list) else [part[name]]:
+            if isinstance(value, int) and abs(value) > 2**53:  # llguidance would round it
+                raise ValueError(f"the schema keyword {name!r} cannot be enforced beyond 2**53")
     least, required = part.get("minProperties"), part.get("required", [])
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
         raise ValueError(f"the schema keyword 'required' takes a list of names, not {required!r}")
@@ -96,7 +111,7 @@ def lists_its_properties(part: JsonSchema) -> bool:
 
 
 def json_rule(schema: JsonSchema) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | _ESCAPES})}"
 
 
 def quoted(text: str) -> str:
@@ -113,6 +128,8 @@ def regex(pattern: str) -> str:
 def _regex_of(pattern: re.Pattern[str]) -> str:
     if not isinstance(pattern.pattern, str):
         raise TypeError("schema's regular expression must be compiled from str, not bytes")
+    if pattern.flags & re.VERBOSE:
+        raise ValueError("schema's regular expression cannot be re.VERBOSE; write it on one line")
     flags = "".join(letter for flag, letter in _REGEX_FLAGS.items() if pattern.flags & flag)
     return regex(f"(?{flags}){pattern.pattern}" if flags else pattern.pattern)
 

@@ -44,10 +44,9 @@ def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     if callable(given):
         if not hasattr(given, "__name__"):
             raise TypeError(f"tools: {given!r:.60} has no name; wrap it in a typed function")
-        name, description = given.__name__, inspect.getdoc(given)
         given = {
-            "name": name,
-            "description": description,
+            "name": given.__name__,
+            "description": inspect.getdoc(given),
             "parameters": translate_parameters(given),
         }
     if given.get("type", "function") != "function":

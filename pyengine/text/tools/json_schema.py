@@ -49,8 +49,9 @@ def alternatives(schema: Any, root: JsonSchema) -> list[Any]:
     schema = resolved(schema, root)
     if isinstance(schema, dict) and keywords(schema) == {"anyOf"}:
         return [resolved(branch, root) for branch in schema["anyOf"]]
-    if isinstance(schema, dict) and isinstance(schema.get("type"), list) and "enum" not in schema:
-        return [schema | {"type": kind} for kind in schema["type"]]
+    kinds = schema.get("type") if isinstance(schema, dict) and not choices(schema) else None
+    if isinstance(kinds, list | tuple):
+        return [schema | {"type": kind} for kind in kinds]
     return [schema]
 
 

@@ -66,7 +66,7 @@ _JSON_CALL = '{"name": "%name", "arguments": %arguments}'
 
 HERMES = Syntax(
     family="Hermes, Qwen 2.5 and 3",
-    signature=r"<tool_call>\s*\{",
+    signature=r'<tool_call>\s*\{"(name|arguments)"',
     trigger="<tool_call>",
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
     separator="\n",

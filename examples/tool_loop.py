@@ -1,0 +1,41 @@
+"""Let the model call a function, and answer from the result.
+
+python examples/tool_loop.py MODEL
+"""
+
+import json
+import sys
+from typing import Any, Literal
+
+import pyengine
+
+READINGS = {"kitchen": 21.5, "cellar": 12.0, "attic": 27.5}
+
+
+def temperature(room: Literal["kitchen", "cellar", "attic"]) -> dict[str, Any]:
+    """Read the thermometer in a room."""
+    return {"room": room, "celsius": READINGS[room]}
+
+
+FUNCTIONS = {"temperature": temperature}
+messages: list[dict[str, Any]] = [{"role": "user", "content": "How warm is the cellar?"}]
+
+with pyengine.load(sys.argv[1]) as model:
+    # A small model needs telling to look first, and to stop in the end.
+    for choice in "required", "auto", "none":
+        reply = model.chat(
+            messages,
+            tools=list(FUNCTIONS.values()),
+            tool_choice=choice,
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=100,
+        )
+        messages.append(reply.message)
+        if not reply.tool_calls:
+            break
+        for call in reply.tool_calls:
+            result = json.dumps(FUNCTIONS[call.name](**call.arguments))
+            print(f"{call.name}({call.arguments}) -> {result}")
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    print(reply)

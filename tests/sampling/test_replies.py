@@ -1,0 +1,114 @@
+"""Options, schemas and tools through the public API."""
+
+import json
+import re
+from typing import Annotated, Literal
+
+import jsonschema
+import pytest
+from support import real
+from support.grammars import TEMPLATES, VOCABULARY_SIZE, add_tool_tokens
+from support.models import tiny_model
+from support.schemas import DIGIT, SCHEMAS, record, text
+
+import pyengine
+
+ADDRESS = record(**{"postal code": text(pattern=r"^\d{5}$"), "floor of the building": DIGIT})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    config = {"vocab_size": VOCABULARY_SIZE, "max_position_embeddings": 2048}
+    return add_tool_tokens(tiny_model("llama", folder, **config))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    with pyengine.load(folder, threads=1) as model:
+        yield model
+
+
+def test_a_schema_holds_when_white_space_is_strongly_favoured(model):
+    spaces = {model.tokenize(space, add_special=False)[0]: 100 for space in " \n\t"}
+    reply = model.chat("Where?", schema=ADDRESS, logit_bias=spaces, max_tokens=100)
+    assert reply.finish_reason == "stop" and reply.parsed == json.loads(reply.text)
+    jsonschema.validate(reply.parsed, ADDRESS)
+
+
+def test_a_reply_that_is_cut_off_is_not_parsed(model):
+    reply = model.chat("Where?", schema=ADDRESS, max_tokens=5)
+    assert (reply.finish_reason, reply.parsed, len(reply.tokens)) == ("length", None, 5)
+
+
+def test_forced_tokens_take_no_step_of_their_own_and_change_nothing(model, monkeypatch):
+    from pyengine.sampling import Sampler
+
+    sample, samples = Sampler.sample, []
+    monkeypatch.setattr(Sampler, "sample", lambda *given: samples.append(1) or sample(*given))
+    quick = model.chat("Where?", schema=ADDRESS, seed=1)
+    assert len(samples) < len(quick.tokens) / 3
+    one_by_one = model.chat("Where?", schema=ADDRESS, seed=1, logprobs=0, speculate=False)
+    assert quick.tokens == one_by_one.tokens == [entry.token for entry in one_by_one.logprobs]
+
+
+def test_patterns_and_choices_give_their_text(model):
+    assert model.generate("Is it?", schema=["yes", "no"]).parsed in ("yes", "no")
+    assert re.fullmatch(r"\d{5}", model.chat("Where?", schema=re.compile(r"\d{5}")).parsed)
+
+
+def test_a_schema_applies_after_the_reasoning(folder):
+    source = TEMPLATES["hermes"] + "{{ '<think>' }}"
+    with pyengine.load(folder, chat_template=source, threads=1) as model:
+        # A token that is in the reply already loses its bias, and the next one has its turn.
+        script = model.tokenize("Hm</think>", add_special=False)
+        biases = {token: 50 + 200 * (len(script) - at) for at, token in enumerate(script)}
+        reply = model.chat(
+            "So?",
+            schema=DIGIT,
+            logit_bias=biases,
+            repeat_penalty=100,
+            repeat_last_n=-1,
+            temperature=0,
+        )
+    assert reply.reasoning == "Hm" and reply.parsed in range(10)
+
+
+def dim(room: Literal["hall", "den"], level: Annotated[int, {"minimum": 1, "maximum": 5}]):
+    """Dim a light."""
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_call_and_its_result_make_a_round_trip(family, folder):
+    messages = [{"role": "user", "content": "Too bright."}]
+    options = {"tools": [dim], "tool_choice": "dim", "seed": 0}
+    with pyengine.load(folder, chat_template=TEMPLATES[family], threads=1) as model:
+        stream = model.chat_stream(messages, **options)
+        assert "".join(stream) == ""
+        reply = stream.reply
+        [call] = reply.tool_calls
+        assert (reply.finish_reason, call.name) == ("tool_calls", "dim")
+        assert call.arguments["room"] in ("hall", "den") and 1 <= call.arguments["level"] <= 5
+        assert model.chat(messages, **options).tool_calls[0].arguments == call.arguments
+
+        messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Dimmed!"}]
+        prompt = model.detokenize(model.render(messages, tools=[dim]))
+        asked, answered = prompt.split("Too bright.")[1].split("Dimmed!")[0], "Dimmed!" in prompt
+        assert answered and "dim" in asked and call.arguments["room"] in asked
+        answer = model.chat(messages, tools=[dim], tool_choice="none", max_tokens=8, seed=0)
+        assert not answer.tool_calls and answer.usage.cached_tokens > 0
+
+
+@pytest.mark.oracle
+def test_a_real_model_satisfies_every_schema():
+    assert len(SCHEMAS) > 50
+    finished = 0
+    with pyengine.load(real.gguf_file("smollm2-135m", "Q8_0")) as model:
+        for seed, schema in enumerate(SCHEMAS.values()):
+            options = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 80, "seed": seed}
+            reply = model.chat("Make up a short JSON value.", schema=schema, **options)
+            if reply.finish_reason == "stop":
+                finished += 1
+                checker = jsonschema.FormatChecker()
+                jsonschema.validate(json.loads(reply.text), schema, format_checker=checker)
+    assert finished > 50
