@@ -1,11 +1,13 @@
 """The members of zip and tar archives, as regions of a mapped file. Nothing is extracted."""
 
+import contextlib
 import gzip
 import io
 import os
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import IO, cast
@@ -25,10 +27,12 @@ class RegionReader(io.RawIOBase):
 
     def __init__(self, region: Region) -> None:
         self._view, self._position = region.view(), 0
+        self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:
         chunk = bytes(self._view[self._position : None if size < 0 else self._position + size])
         self._position += len(chunk)
+        self.ran_out = len(chunk) < size
         return chunk
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -39,18 +43,31 @@ class RegionReader(io.RawIOBase):
         return True
 
 
-def reader(region: Region) -> IO[bytes]:
-    return cast(IO[bytes], RegionReader(region))
+@contextlib.contextmanager
+def reading(region: Region, *errors: type[Exception]) -> Iterator[IO[bytes]]:
+    """`parsing`, for a library that wants a file object. Tells a cut file from a damaged one."""
+    stream = RegionReader(region)
+    with parsing(region.name, *errors):
+        try:
+            yield cast(IO[bytes], stream)
+        except (ValueError, EOFError, tarfile.ReadError) as error:
+            if stream.ran_out:
+                raise cut_short(region) from error
+            raise
+
+
+def cut_short(region: Region) -> ModelFileError:
+    return ModelFileError(
+        f"{region.name} is incomplete: it breaks off within {region.size:,} bytes. "
+        "Download or copy it again."
+    )
 
 
 def zip_members(region: Region) -> dict[str, Region]:
-    with parsing(region.name, *ZIP_ERRORS):
-        if not zipfile.is_zipfile(reader(region)):
-            raise ModelFileError(
-                f"{region.name} is incomplete: its {region.size:,} bytes lack the directory that "
-                "ends a zip archive. Download or copy it again."
-            )
-        archive = zipfile.ZipFile(reader(region))
+    with reading(region, *ZIP_ERRORS) as stream:
+        if not zipfile.is_zipfile(stream):  # which looks for the directory at the end
+            raise cut_short(region)
+        archive = zipfile.ZipFile(stream)
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
         for entry in entries:
             require_inside(region.name, entry.filename)
@@ -72,10 +89,10 @@ def data_offset(region: Region, entry: zipfile.ZipInfo) -> int:
 
 
 def tar_members(region: Region) -> dict[str, Region]:
-    if region.view()[:2] == b"\x1f\x8b":
+    if region.starts_with(b"\x1f\x8b"):
         region = gunzipped(region)
     members = {}
-    with parsing(region.name, tarfile.TarError), tarfile.TarFile(fileobj=reader(region)) as archive:
+    with reading(region, tarfile.TarError) as stream, tarfile.TarFile(fileobj=stream) as archive:
         for entry in archive:
             require_inside(region.name, entry.name)
             if entry.isfile() and not entry.issparse():
@@ -94,8 +111,8 @@ def member(archive: Region, name: str, offset: int, size: int) -> tuple[str, Reg
 
 
 def gunzipped(region: Region) -> Region:
-    with parsing(region.name, gzip.BadGzipFile), tempfile.TemporaryFile() as spool:
-        copy(gzip.GzipFile(fileobj=reader(region)), spool, region, spool)
+    with reading(region, gzip.BadGzipFile) as stream, tempfile.TemporaryFile() as spool:
+        copy(gzip.GzipFile(fileobj=stream), spool, region, spool)
         return mapped_spool(spool, region)
 
 

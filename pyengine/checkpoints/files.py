@@ -21,6 +21,10 @@ from pyengine.checkpoints.tensor import Bytes, Tensor
 from pyengine.errors import ModelFileError
 
 
+class IncompleteFileError(ModelFileError):
+    """What is there is sound, as far as it was read, but more should follow."""
+
+
 class MappedFile:
     """A read-only map. Arrays that view it stay valid after `close`, and keep it mapped."""
 
@@ -76,6 +80,9 @@ class Region:
     def view(self) -> memoryview:
         return self.file.view()[self.start : self.start + self.size]
 
+    def starts_with(self, prefix: bytes) -> bool:
+        return bytes(self.view()[: len(prefix)]) == prefix
+
     def array(self) -> Bytes:
         return np.frombuffer(self.view(), np.uint8)
 
@@ -93,7 +100,7 @@ class Region:
         return Tensor(name, dtype, shape, stored.array, mapped=True)
 
     def incomplete(self, what: str, needed: int) -> ModelFileError:
-        return ModelFileError(
+        return IncompleteFileError(
             f"{self.name} is incomplete: it has {self.size:,} bytes, and {what} needs "
             f"{needed:,}. Download or copy it again."
         )
@@ -136,9 +143,10 @@ def damaged(name: str, problem: str) -> ModelFileError:
 def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
     """Blame the file `name` for whatever goes wrong when its structure is not as expected."""
     usual = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+    errors += (*usual, EOFError, zlib.error)
     try:
         yield
-    except (*usual, EOFError, zlib.error, *errors) as error:
+    except errors as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(name, " ".join(problem.split()).rstrip(".")) from error
 

@@ -34,14 +34,14 @@ def weight_files(names: Collection[str]) -> list[str]:
             return [usual]
     if indexes := sorted(name for name in names if name.endswith(INDEX_SUFFIX)):
         return indexes
-    return sorted(
-        {
-            split_names(name)[0]
-            for name in names
-            if name.lower().endswith(WEIGHT_SUFFIXES)
-            and not PurePosixPath(name).name.startswith((".", "mmproj", "training_args"))
-        }
+    candidates = sorted(
+        name
+        for name in names
+        if name.lower().endswith(WEIGHT_SUFFIXES)
+        and not PurePosixPath(name).name.startswith((".", "mmproj", "training_args"))
     )
+    # A split counts once, as the first of its parts that is there.
+    return sorted({split_names(name)[0]: name for name in reversed(candidates)}.values())
 
 
 def choose_weights(source: str, names: Collection[str]) -> str:
@@ -53,6 +53,10 @@ def choose_weights(source: str, names: Collection[str]) -> str:
     if len(found) > 1:
         raise ValueError(f"{source} holds several models. Choose a `file`: {', '.join(found)}.")
     return found[0]
+
+
+def open_path(path: Path, weights: bool) -> Checkpoint:
+    return open_folder(path, weights) if path.is_dir() else open_file(path)
 
 
 def open_folder(folder: Path, weights: bool) -> Checkpoint:

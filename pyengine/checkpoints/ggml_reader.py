@@ -33,7 +33,7 @@ def read_ggml(path: Path, file: MappedFile) -> Checkpoint:
     metadata: dict[str, Any] = dict(zip(GPT2_HEADER if gpt2 else LLAMA_HEADER, words, strict=False))
     metadata |= read_vocabulary(cursor, metadata["n_vocab"], scored=magic != "ggml")
     block_version = metadata["ftype"] // 1000 + 1 if gpt2 else max(version, 1)
-    tensors = []
+    tensors: list[Tensor] = []
     while cursor.position < file.size:
         if len(tensors) == MOST_TENSORS:
             raise file.whole.damaged(f"it has more than {MOST_TENSORS:,} tensors")

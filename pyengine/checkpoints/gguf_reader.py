@@ -72,6 +72,7 @@ class Header(Cursor):
             )
         self.size_code = "I" if self.version == 1 else "Q"
         self.items_left = MOST_ITEMS
+        self.tensor_count = self.count(MOST_ENTRIES, "tensors")
 
     def count(self, most: int, things: str) -> int:
         count: int = self.field(self.size_code)
@@ -82,9 +83,9 @@ class Header(Cursor):
     def string(self) -> str:
         return str(self.take(self.count(MOST_STRING_BYTES, "bytes of text")), "utf-8", "replace")
 
-    def metadata(self, count: int) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
-        for _ in range(count):
+        for _ in range(self.count(MOST_ENTRIES, "keys")):
             self.what = "the header"
             key = self.string()
             if key in metadata:
@@ -181,12 +182,17 @@ def join_parts(name: str, parts: list[Checkpoint]) -> Checkpoint:
     return replace(parts[0], name=name, metadata=metadata, tensors=tensors, files=files)
 
 
+def read_metadata(name: str, file: MappedFile) -> Checkpoint:
+    """A checkpoint without tensors, for which the start of a file is enough."""
+    header = Header(file.whole)
+    return Checkpoint(name, f"GGUF v{header.version}", "gguf", header.metadata(), {})
+
+
 def read_part(name: str, file: MappedFile) -> Checkpoint:
     region = file.whole
     header = Header(region)
-    tensor_count = header.count(MOST_ENTRIES, "tensors")
-    metadata = header.metadata(header.count(MOST_ENTRIES, "keys"))
-    entries = [header.tensor_entry() for _ in range(tensor_count)]
+    metadata = header.metadata()
+    entries = [header.tensor_entry() for _ in range(header.tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
         raise region.damaged(f"its alignment, {alignment}, is not a power of two")

@@ -1,19 +1,24 @@
 """Models on the Hugging Face hub: the cache first, then only the files that are needed."""
 
 import contextlib
+import tempfile
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.files import IncompleteFileError, MappedFile, damaged
 from pyengine.checkpoints.folders import (
     CONFIG,
     INDEX_SUFFIX,
     TOKENIZER_FILES,
     choose_weights,
+    open_path,
     read_weight_map,
     weight_files,
 )
-from pyengine.checkpoints.gguf_reader import split_names
+from pyengine.checkpoints.gguf_reader import read_metadata, split_names
 
 COMPANIONS = (
     *TOKENIZER_FILES,
@@ -28,21 +33,25 @@ COMPANIONS = (
 COMPANION_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json")
 SELF_CONTAINED = (".gguf", ".ggml", ".nemo")
 TIMEOUT_SECONDS = 10
+HEADER_STEP_BYTES = 2**21
 
 
-def fetch(repository: str, file: str | None, revision: str | None, weights: bool) -> Path:
-    """The local path of the model's file, or of its folder if that has no need of weights."""
+def open_repository(
+    repository: str, file: str | None, revision: str | None, weights: bool
+) -> Checkpoint:
     snapshot = cached_snapshot(repository, revision or "main")
     cached = find_cached(snapshot, file, weights) if snapshot else None
-    if cached and has_companions(cached):
-        return cached
-    try:
-        with explaining(repository, revision):
-            return download(repository, file, revision, weights)
-    except ConnectionError:
-        if cached:
-            return cached
-        raise
+    checkpoint = open_path(cached, weights) if cached else None
+    if checkpoint is None or lacks_companions(checkpoint):
+        try:
+            with explaining(repository, revision):
+                checkpoint = download(repository, file, revision, weights)
+        except ConnectionError:
+            if checkpoint is None:
+                raise
+    if checkpoint.dialect == "hub":  # and so named after its folder, which here is a commit
+        return replace(checkpoint, name=repository.partition("/")[2])
+    return checkpoint
 
 
 def cached_snapshot(repository: str, revision: str) -> Path | None:
@@ -68,14 +77,12 @@ def find_cached(snapshot: Path, file: str | None, weights: bool) -> Path | None:
     return None
 
 
-def has_companions(cached: Path) -> bool:
+def lacks_companions(checkpoint: Checkpoint) -> bool:
     """Another program may have fetched the weights and left the rest."""
-    if cached.is_dir() or cached.name.lower().endswith(SELF_CONTAINED):
-        return True
-    beside = {path.name for path in cached.parent.iterdir()}
-    return "adapter_config.json" in beside or (
-        CONFIG in beside and not beside.isdisjoint(TOKENIZER_FILES)
-    )
+    read = checkpoint.read_file
+    if checkpoint.dialect != "hub" or not checkpoint.tensors or read("adapter_config.json"):
+        return False
+    return not (read(CONFIG) and any(map(read, TOKENIZER_FILES)))
 
 
 def parts(snapshot: Path, name: str) -> list[str]:
@@ -96,7 +103,7 @@ def companions(names: Collection[str], folder: PurePosixPath) -> list[str]:
     ]
 
 
-def download(repository: str, file: str | None, revision: str | None, weights: bool) -> Path:
+def download(repository: str, file: str | None, revision: str | None, weights: bool) -> Checkpoint:
     from huggingface_hub import hf_hub_download, model_info
 
     info = model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
@@ -110,11 +117,13 @@ def download(repository: str, file: str | None, revision: str | None, weights: b
     if not weights and not file and names.intersection(TOKENIZER_FILES):
         # The tokenizer comes last, so that a cache which has it has the rest.
         wanted = sorted(companions(names, PurePosixPath()), key=TOKENIZER_FILES.__contains__)
-        return [get(name) for name in wanted][-1]
+        return open_path([get(name) for name in wanted][-1], weights)
     file = file or choose_weights(repository, names)
     if file not in names:
         offered = ", ".join(weight_files(names)) or "no model"
         raise FileNotFoundError(f"{repository} has no file {file}. It has {offered}.")
+    if not weights and file.lower().endswith(".gguf"):
+        return download_header(repository, split_names(file)[0], revision)
     if not file.lower().endswith(SELF_CONTAINED):
         for name in companions(names, PurePosixPath(file).parent):
             get(name)
@@ -122,13 +131,34 @@ def download(repository: str, file: str | None, revision: str | None, weights: b
     for name in parts(snapshot, file):
         if name != file:
             get(name)
-    return snapshot / file
+    return open_path(snapshot / file, weights)
+
+
+def download_header(repository: str, file: str, revision: str | None) -> Checkpoint:
+    """Receive a GGUF file only until its metadata is whole. The hub's cache cannot keep a part."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url, name = hf_hub_url(repository, file, revision=revision), f"{file} of {repository}"
+    request = get_session().stream(
+        "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=TIMEOUT_SECONDS
+    )
+    with request as response, tempfile.TemporaryFile() as spool:
+        hf_raise_for_status(response)
+        for chunk in response.iter_bytes(HEADER_STEP_BYTES):
+            spool.write(chunk)
+            spool.flush()
+            with contextlib.suppress(IncompleteFileError):
+                return read_metadata(PurePosixPath(file).stem, MappedFile(name, spool))
+    raise damaged(name, "it ends within its metadata")
 
 
 @contextlib.contextmanager
 def explaining(repository: str, revision: str | None) -> Iterator[None]:
     """Restate the hub's errors, which run to many lines, as Python's own."""
     from huggingface_hub import errors
+
+    transport = errors.HTTPError  # type: ignore[attr-defined]  # of whichever client it uses
 
     try:
         yield
@@ -143,7 +173,7 @@ def explaining(repository: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise FileNotFoundError(f"{repository} has no revision {revision}.") from error
-    except (errors.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except (transport, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ConnectionError(
             f"{repository} is not a local path and is not in the cache, and the hub did not "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,7 +54,7 @@ def tiled(name: str, dtype: str, shape: tuple[int, ...], pieces: Pieces) -> Tens
         piece.dtype == dtype and len(corner) == len(piece.shape) == len(shape)
         for corner, piece in pieces.items()
     )
-    if not alike or (math.prod(shape) and not is_grid(shape, pieces)):
+    if not alike or (all(shape) and not is_grid(shape, pieces)):
         raise ModelFileError(
             f"The pieces of tensor {name} do not make up {dtype} {shape}: some are missing or "
             "belong to another model. Download or copy it again."

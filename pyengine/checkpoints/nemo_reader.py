@@ -27,7 +27,7 @@ class ConfigLoader(yaml.SafeLoader):
     """PyYAML takes 1e-6 for a string, and NeMo takes it for a number."""
 
 
-ConfigLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+ConfigLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 

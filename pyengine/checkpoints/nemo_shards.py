@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pyengine.checkpoints.archives import reader
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Region, json_object, naturals, parsing
 from pyengine.checkpoints.layout import refuse_types
@@ -92,8 +91,7 @@ def cropped(chunk: Tensor, room: list[int]) -> Tensor:
 
 
 def read_torch_dist(source: str, members: Mapping[str, Region]) -> dict[str, Tensor]:
-    index = members[".metadata"]
-    metadata = read_pickle(index.name, reader(index), ALLOWED).state
+    metadata = read_pickle(members[".metadata"], ALLOWED)[0].state
     described: dict[str, Any] = {
         name: entry.state
         for name, entry in metadata["state_dict_metadata"].items()

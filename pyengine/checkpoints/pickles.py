@@ -3,9 +3,10 @@
 import pickletools
 import re
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-from pyengine.checkpoints.files import parsing
+from pyengine.checkpoints.archives import reading
+from pyengine.checkpoints.files import Region
 from pyengine.errors import ModelFileError
 
 MOST_OPERATIONS = 4_000_000
@@ -30,15 +31,16 @@ class Call:
     state: Any = None
 
 
-def read_pickle(source: str, stream: IO[bytes], allowed: re.Pattern[str]) -> Any:
-    """The next pickle of `stream`. A persistent id becomes a call of "persistent_id"."""
-    machine = Machine(source, allowed)
-    with parsing(source):
+def read_pickle(region: Region, allowed: re.Pattern[str], start: int = 0) -> tuple[Any, int]:
+    """The pickle at `start`, and where it ends. Persistent ids become calls of "persistent_id"."""
+    machine = Machine(region.name, allowed)
+    with reading(region) as stream:
+        stream.seek(start)
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > MOST_OPERATIONS:
                 raise ValueError(f"its pickle has more than {MOST_OPERATIONS:,} operations")
             machine.step(opcode.name, argument)
-        return machine.stack.pop()
+        return machine.stack.pop(), stream.tell()
 
 
 class Machine:

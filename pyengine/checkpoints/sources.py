@@ -2,12 +2,11 @@
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 from pyengine.checkpoints.checkpoint import Checkpoint
-from pyengine.checkpoints.folders import WEIGHT_SUFFIXES, open_file, open_folder
+from pyengine.checkpoints.folders import WEIGHT_SUFFIXES, open_path
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -20,20 +19,14 @@ def open_checkpoint(
     """Open a model file of any container, a folder, or a hub id such as "owner/name".
 
     `file` chooses among the files of a folder or repository, and `revision` is a branch, tag or
-    commit on the hub. With `weights=False` a folder or repository that has tokenizer files is
-    opened for those and its config.json alone, and has no tensors.
+    commit on the hub. `weights=False` is for when only metadata and companions are needed: it
+    fetches no weights where the container allows that, and the result may have no tensors.
     """
-    on_hub = is_hub_id(source, file)
-    if on_hub:
-        from pyengine.checkpoints.hub import fetch
+    if not is_hub_id(source, file):
+        return open_path(local_path(source, file, revision), weights)
+    from pyengine.checkpoints.hub import open_repository
 
-        path = fetch(str(source), file, revision, weights)
-    else:
-        path = local_path(source, file, revision)
-    checkpoint = open_folder(path, weights) if path.is_dir() else open_file(path)
-    if on_hub and checkpoint.dialect == "hub":  # a snapshot's folder is named after a commit
-        return replace(checkpoint, name=str(source).partition("/")[2])
-    return checkpoint
+    return open_repository(str(source), file, revision, weights)
 
 
 def is_hub_id(source: Source, file: str | None = None) -> bool:

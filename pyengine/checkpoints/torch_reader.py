@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyengine.checkpoints.archives import reader, zip_members
+from pyengine.checkpoints.archives import zip_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
@@ -49,7 +49,7 @@ def read_torch(path: Path, file: MappedFile) -> Checkpoint:
 def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[MappedFile]]:
     """The plain values and the tensors of a saved object by dotted name, and the files in use."""
     with parsing(region.name):
-        zipped = region.view()[:2] == b"PK"
+        zipped = region.starts_with(b"PK")
         saved, storages = read_zip(region) if zipped else read_pickles(region)
         values = list(leaves(saved))
         calls = [(name, value) for name, value in values if is_tensor(value)]
@@ -69,18 +69,21 @@ def read_zip(region: Region) -> tuple[Any, dict[str, Region]]:
     if "data.pkl" not in members:
         raise ModelFileError(f"{region.name} is a zip archive but no PyTorch file. Unpack it.")
     if "byteorder" in members:
-        require_little_endian(region, members["byteorder"].view() == b"little")
-    saved = read_pickle(region.name, reader(members["data.pkl"]), ALLOWED)
+        require_little_endian(region, members["byteorder"].starts_with(b"little"))
+    saved, _ = read_pickle(members["data.pkl"], ALLOWED)
     return saved, {name.removeprefix("data/"): content for name, content in members.items()}
 
 
 def read_pickles(region: Region) -> tuple[Any, dict[str, Region]]:
-    stream = reader(region)
-    _, _, system, saved, keys = (read_pickle(region.name, stream, ALLOWED) for _ in range(5))
+    pickles, end = [], 0
+    for _ in range(5):
+        value, end = read_pickle(region, ALLOWED, end)
+        pickles.append(value)
+    _magic, _version, system, saved, keys = pickles
     require_little_endian(region, system["little_endian"])
     # A storage's length is in values, whose size only the tensors that use it can tell.
     users = {storage_of(call)[2]: (name, call) for name, call in leaves(saved) if is_tensor(call)}
-    cursor, storages = Cursor(region, stream.tell()), {}
+    cursor, storages = Cursor(region, end), {}
     for key in keys:
         name, call = users[key]
         _, kind, _, _, count, view = storage_of(call)

@@ -1,0 +1,99 @@
+import gc
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.containers import write_gguf
+
+from pyengine.checkpoints import open_checkpoint
+from pyengine.errors import ModelFileError
+
+ARRAYS = {name: np.full((2, 4), 1 + len(name), np.float32) for name in ("a.x", "a.yy", "b.zzz")}
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", ARRAYS)
+    os.utime(path, (1e9, 1e9))  # so that a change within one tick of the clock shows too
+    return path
+
+
+def test_a_state_dict_is_read_only_views_of_the_file(path):
+    checkpoint = open_checkpoint(path)
+    state = checkpoint.state_dict(prefix="a.")
+    np.testing.assert_equal(state, {name: ARRAYS[name] for name in ("a.x", "a.yy")})
+    assert np.shares_memory(state["a.x"], checkpoint.tensors["a.x"].numpy())
+    assert not state["a.x"].flags.writeable
+
+
+def test_missing_names_are_named(path):
+    checkpoint = open_checkpoint(path)
+    with pytest.raises(KeyError, match=r"no tensor a\.yyy.*nearest.*a\.yy"):
+        checkpoint.tensors["a.yyy"]
+    with pytest.raises(KeyError, match="starts with c"):
+        checkpoint.state_dict("c")
+    with pytest.raises(KeyError, match="no tensor c, d"):
+        checkpoint.with_state_dict({"c": [1.0], "d": [1.0]})
+    with pytest.raises(ValueError, match=r"a\.x is \(4, 2\), not \(2, 4\)"):
+        checkpoint.with_state_dict({"a.x": np.ones((4, 2))})
+
+
+def test_replacing_tensors_leaves_the_original_and_changes_the_fingerprint(path):
+    original = open_checkpoint(path)
+    ones, zeros = (original.with_state_dict({"a.x": np.full((2, 4), v, "f4")}) for v in (1, 0))
+    np.testing.assert_equal(ones.state_dict(), ARRAYS | {"a.x": np.ones((2, 4))})
+    np.testing.assert_equal(original.state_dict(), ARRAYS)
+    assert len({checkpoint.fingerprint() for checkpoint in (original, ones, zeros)}) == 3
+
+
+def test_the_fingerprint_lasts_until_the_file_changes(path):
+    before = open_checkpoint(path).fingerprint()
+    assert open_checkpoint(path).fingerprint() == before
+    write_gguf(path, ARRAYS | {"a.yy": np.ones((2, 4), np.float32)})
+    assert open_checkpoint(path).fingerprint() != before
+
+
+@pytest.mark.parametrize("kept", [0, None])
+def test_a_file_that_is_truncated_or_overwritten_is_noticed(path, kept):
+    checkpoint = open_checkpoint(path)
+    path.write_bytes(path.read_bytes()[:kept])
+    for use in checkpoint.verify, checkpoint.state_dict, checkpoint.fingerprint:
+        with pytest.raises(ModelFileError, match="truncated or overwritten"):
+            use()
+
+
+def test_a_file_that_is_replaced_by_renaming_stays_usable(path):
+    checkpoint = open_checkpoint(path)
+    shutil.move(write_gguf(path.with_name("new"), {"c": ARRAYS["a.x"]}), path)
+    np.testing.assert_equal(checkpoint.state_dict(), ARRAYS)
+
+
+def test_arrays_outlive_their_checkpoint(path):
+    with open_checkpoint(path) as checkpoint:
+        state = checkpoint.state_dict()
+    np.testing.assert_equal(state, ARRAYS)
+    with pytest.raises(ValueError, match="is closed"):
+        checkpoint.tensors["a.x"].numpy()
+
+
+def test_closing_gives_back_every_descriptor(path):
+    gc.collect()
+    before = len(list(Path("/dev/fd").iterdir()))
+    checkpoints = [open_checkpoint(path) for _ in range(20)]
+    for checkpoint in checkpoints:
+        checkpoint.state_dict()
+        checkpoint.close()
+    assert len(list(Path("/dev/fd").iterdir())) == before
+
+
+def test_opening_a_local_file_imports_nothing_heavy(path):
+    program = (
+        "import sys; from pyengine.checkpoints import open_checkpoint;"
+        "open_checkpoint(sys.argv[1]).state_dict(); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", program, path], text=True).split()
+    assert not {"gguf", "huggingface_hub", "yaml", "tarfile", "torch"}.intersection(modules)
