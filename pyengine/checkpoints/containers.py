@@ -12,8 +12,8 @@ from pyengine.errors import ModelFileError
 CONTAINERS = {
     "gguf": rb"GGUF",
     "ggml": rb"lmgg|fmgg|tjgg",
-    "nemo": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar",
-    "torch": rb"PK\x03\x04[^\x00]|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
+    "nemo": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar *\x00",
+    "torch": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
     "safetensors": rb".{5}\x00{3}\{",
 }
 IMPOSTORS = {
