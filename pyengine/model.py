@@ -81,7 +81,8 @@ def load(
             lora=lora,
             overrides=overrides,
         )
-        words = load_tokenizer(blueprint.checkpoint if tokenizer is None else tokenizer, eos=eos)
+        checkpoint = blueprint.checkpoint
+        words = load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint)
         template = ChatTemplate(words, chat_template)
         drafter = None
         if draft is not None:
@@ -94,7 +95,7 @@ def load(
             memory_limit=memory_limit,
             cache_dir=cache_dir,
         )
-        calls = Calls(*running, words, template, recommended_options(blueprint.checkpoint))
+        calls = Calls(*running, words, template, recommended_options(checkpoint))
         model = Model(blueprint, calls, files.pop_all(), chat_template)
     tensors, size = len(blueprint.network.tensors), model.info.memory.weights / 1e6
     seconds = perf_counter() - started
