@@ -9,7 +9,7 @@ from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.containers import read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.gguf_reader import split_names
-from pyengine.checkpoints.layout import by_name, refuse_unfilled
+from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
@@ -79,12 +79,8 @@ def open_file(path: Path) -> Checkpoint:
 def read_weights(path: Path) -> Checkpoint:
     checkpoint = read_container(path)
     # A bare file of tensors may hold anything, zeros too. A model's matrices are never zero.
-    if checkpoint.container == "safetensors" and (path.parent / CONFIG).is_file():
-        refuse_unfilled(
-            str(path),
-            checkpoint.tensors.values(),
-            lambda last: len(last.shape) < 2 or "lora_" in last.name,
-        )
+    if checkpoint.dialect == "hub" and (path.parent / CONFIG).is_file():
+        refuse_unfilled(checkpoint.files[0].whole, checkpoint.tensors.values(), is_no_weight_matrix)
     return checkpoint
 
 

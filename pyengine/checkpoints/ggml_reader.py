@@ -38,8 +38,7 @@ def read_ggml(path: Path, file: MappedFile) -> Checkpoint:
         if len(tensors) == MOST_TENSORS:
             raise file.whole.damaged(f"it has more than {MOST_TENSORS:,} tensors")
         tensors.append(read_tensor(cursor, block_version, 32 if magic == "ggjt" else 1))
-    if tensors and tensors[-1].mapped:
-        refuse_unfilled(file.name, tensors[-1:], lambda last: last.name.endswith(("/b", ".bias")))
+    refuse_unfilled(file.whole, tensors[-1:], lambda last: last.name.endswith(("/b", ".bias")))
     return Checkpoint(path.stem, container, "ggml", metadata, by_name(file.name, tensors), (file,))
 
 

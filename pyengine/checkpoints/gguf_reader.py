@@ -163,7 +163,7 @@ def split_names(name: str) -> list[str]:
     if not (named := SPLIT_NAME.fullmatch(name)):
         return [name]
     stem, _, count, suffix = named.groups()
-    return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
+    return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))] or [name]
 
 
 def join_parts(name: str, parts: list[Checkpoint]) -> Checkpoint:
@@ -207,5 +207,5 @@ def read_part(name: str, file: MappedFile) -> Checkpoint:
             for tensor, shape, id_, offset in entries
         ),
     )
-    refuse_unfilled(region.name, tensors.values(), lambda last: not last.name.endswith(".weight"))
+    refuse_unfilled(region, tensors.values(), lambda last: not last.name.endswith(".weight"))
     return Checkpoint(name, f"GGUF v{header.version}", "gguf", metadata, tensors, (file,))

@@ -53,18 +53,26 @@ def refuse_types(source: str, unknown: dict[str, object]) -> None:
 
 
 def refuse_unfilled(
-    source: str, tensors: Iterable[Tensor], may_be_zero: Callable[[Tensor], bool]
+    region: Region, tensors: Iterable[Tensor], may_be_zero: Callable[[Tensor], bool]
 ) -> None:
-    """Catch a download that was preallocated and abandoned, given tensors in the file's order."""
-    for tensor in reversed(list(tensors)):
+    """Catch a download that was preallocated and abandoned, from the zeros that end `region`."""
+    if region.array()[-32:].any():  # as a zip archive always does, with its directory
+        return
+    inside = (tensor for tensor in tensors if tensor.mapped and tensor.size)
+    for tensor in sorted(inside, key=lambda tensor: -tensor.data.ctypes.data):
         probed = PROBED_BYTES
-        if len(tensor.shape) == 2 and tensor.size and VOCABULARY_MATRIX.search(tensor.name):
+        if len(tensor.shape) == 2 and VOCABULARY_MATRIX.search(tensor.name):
             rows = tensor.shape[0]  # the last of which may be padding, and rightly zero
             probed += min(MOST_PADDING_ROWS, rows // 4) * (tensor.nbytes // rows)
         if tensor.data[-probed:].any():
             return
-        if tensor.size and not may_be_zero(tensor):
+        if not may_be_zero(tensor):
             raise ModelFileError(
-                f"{source} is incomplete: it has only zeros from tensor {tensor.name} on, like a "
-                "download that was never finished. Download or copy it again."
+                f"{region.name} is incomplete: it has only zeros from tensor {tensor.name} on, "
+                "like a download that was never finished. Download or copy it again."
             )
+
+
+def is_no_weight_matrix(tensor: Tensor) -> bool:
+    """Vectors, and half of a fresh adapter, start out as zeros."""
+    return sum(size > 1 for size in tensor.shape) < 2 or "lora_" in tensor.name

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import tarfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Region, json_object, naturals, parsing
-from pyengine.checkpoints.layout import refuse_types
+from pyengine.checkpoints.layout import is_no_weight_matrix, refuse_types, refuse_unfilled
 from pyengine.checkpoints.mosaic import Pieces, tiled
 from pyengine.checkpoints.pickles import read_pickle
 from pyengine.checkpoints.tensor import Tensor
@@ -49,18 +50,8 @@ def read_zarr(source: str, name: str, members: Mapping[str, Region]) -> Tensor:
     description = members[f"{name}/.zarray"]
     array = json_object(description.name, bytes(description.view()))
     with parsing(description.name):
-        if array.get("compressor") or array.get("filters") or array["order"] != "C":
-            raise UnsupportedModelError(
-                f"Tensor {name} of {source} is compressed, filtered or in Fortran order, unlike "
-                "those that Megatron writes. Save it without."
-            )
-        if array["dtype"] not in ZARR_TYPES:
-            refuse_types(source, {name: array["dtype"]})
-        dtype, shape, chunk = (
-            ZARR_TYPES[array["dtype"]],
-            naturals(array["shape"]),
-            naturals(array["chunks"]),
-        )
+        dtype = zarr_dtype(source, name, array)
+        shape, chunk = naturals(array["shape"]), naturals(array["chunks"])
         axes = [range(0, size, step) for size, step in zip(shape, chunk, strict=True)]
         if math.prod(map(len, axes)) > MOST_CHUNKS:
             raise ValueError(f"it claims more than {MOST_CHUNKS:,} chunks")
@@ -68,18 +59,38 @@ def read_zarr(source: str, name: str, members: Mapping[str, Region]) -> Tensor:
         for corner in itertools.product(*axes):
             index = [str(at // step) for at, step in zip(corner, chunk, strict=True)] or ["0"]
             path = f"{name}/{array.get('dimension_separator', '.').join(index)}"
+            room = [size - at for size, at in zip(shape, corner, strict=True)]
             if path in members:
-                if members[path].size > byte_size(dtype, chunk):
-                    raise members[path].damaged(f"it is larger than a chunk of {dtype} {chunk}")
-                piece = members[path].tensor(name, dtype, chunk, 0)
+                piece = read_chunk(members[path], name, dtype, chunk, room)
             elif array["fill_value"] == 0:  # zarr leaves such chunks out
                 piece = Tensor(name, dtype, chunk, lambda: np.zeros(byte_size(dtype, chunk), "u1"))
+                piece = cropped(piece, room)
             else:
                 raise lacking(source, path)
-            pieces[corner] = cropped(
-                piece, [size - at for size, at in zip(shape, corner, strict=True)]
-            )
+            pieces[corner] = piece
     return tiled(name, dtype, shape, pieces)
+
+
+def zarr_dtype(source: str, name: str, array: dict[str, Any]) -> str:
+    if array.get("compressor") or array.get("filters") or array["order"] != "C":
+        raise UnsupportedModelError(
+            f"Tensor {name} of {source} is compressed, filtered or in Fortran order, unlike "
+            "those that Megatron writes. Save it without."
+        )
+    if array["dtype"] not in ZARR_TYPES:
+        refuse_types(source, {name: array["dtype"]})
+    return ZARR_TYPES[array["dtype"]]
+
+
+def read_chunk(
+    stored: Region, name: str, dtype: str, shape: tuple[int, ...], room: list[int]
+) -> Tensor:
+    if stored.size > byte_size(dtype, shape):
+        raise stored.damaged(f"it is larger than a chunk of {dtype} {shape}")
+    chunk = cropped(stored.tensor(name, dtype, shape, 0), room)
+    if stored.file.size - stored.start - stored.size <= 2 * tarfile.RECORDSIZE:  # it ends its file
+        refuse_unfilled(stored, [chunk], is_no_weight_matrix)
+    return chunk
 
 
 def cropped(chunk: Tensor, room: list[int]) -> Tensor:

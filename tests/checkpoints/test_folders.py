@@ -109,8 +109,12 @@ def test_a_wrong_index_is_refused(tmp_path, weight_map, problem):
         open_checkpoint(tmp_path)
 
 
-def test_zeros_at_the_end_are_refused_in_a_model_but_not_in_a_bare_file(tmp_path):
-    write_safetensors(tmp_path / "model.safetensors", ARRAYS | {"last": np.zeros((4, 4), "f4")})
+@pytest.mark.parametrize(
+    "save", [write_safetensors, lambda path, arrays: written(path, torch_bytes(arrays, old=True))]
+)
+def test_zeros_at_the_end_are_refused_in_a_model_but_not_in_a_bare_file(tmp_path, save):
+    last = {"last": np.zeros((4, 4), "f4")}  # the old form's storages are written in reverse
+    save(tmp_path / "model.bin", ARRAYS | last if save is write_safetensors else last | ARRAYS)
     assert not open_checkpoint(tmp_path).tensors["last"].numpy().any()
     written(tmp_path / "config.json", b"{}")
     with pytest.raises(ModelFileError, match="only zeros from tensor last"):

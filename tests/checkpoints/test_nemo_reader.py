@@ -126,6 +126,14 @@ def test_an_archive_cut_anywhere_is_incomplete(tmp_path, gzip):
             open_checkpoint(written(tmp_path / "cut.nemo", content[:size]))
 
 
+@pytest.mark.parametrize("form", ["one file", "zarr"])
+def test_an_unfilled_download_is_refused(llama, tmp_path, form):
+    settings, arrays, _ = megatron_model(llama)
+    content = write_nemo(tmp_path / "m", settings, FORMS[form](settings, arrays)).read_bytes()
+    with pytest.raises(ModelFileError, match="incomplete"):
+        open_checkpoint(written(tmp_path / "m", content[:-30_000] + bytes(30_000)))
+
+
 def test_damage_to_a_header_or_to_compressed_bytes_is_noticed(tmp_path):
     for gzip, position in (False, 1030), (True, 3000):
         content = bytearray(write_tar(tmp_path / "m.nemo", SPEECH, gzip=gzip).read_bytes())
