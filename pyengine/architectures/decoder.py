@@ -13,6 +13,7 @@ from pyengine.architectures.tensors import Order
 from pyengine.checkpoints import Tensor
 from pyengine.native import ops
 from pyengine.native.graph import Value
+from pyengine.native.kernels import MAX_HEAD_SIZE
 
 ACTIVATIONS: Mapping[str, ops.Activation] = {
     "silu": "silu",
@@ -42,7 +43,6 @@ class Decoder:
         "attention.causal": [True],
         "attention.clamp_kqv": [0],
         "attention.max_alibi_bias": [0],
-        "expert_count": [0],
         "rope.scaling.alpha": [0],
         "rope.scaling.yarn_ext_factor": [1, -1],
         "rope.scaling.yarn_truncate": [True],
@@ -64,7 +64,7 @@ class Decoder:
         self.heads = settings.count("attention.head_count", most=MAX_HEADS)
         self.key_heads = self._read_key_heads()
         self.head_size = settings.count(
-            "attention.key_length", self.width // self.heads or None, most=ops.MAX_HEAD_SIZE
+            "attention.key_length", self.width // self.heads or None, most=MAX_HEAD_SIZE
         )
         self.score_scale: float = self.head_size**-0.5
         self.score_cap = self.logit_cap = 0.0

@@ -108,7 +108,7 @@ def _text_model(checkpoint: Checkpoint) -> tuple[str, Translation, Settings]:
             f"{checkpoint.name} does not say what kind of model it is: it needs a config.json "
             "with a model_type beside its weights. An adapter is passed as `lora`, with its model."
         )
-    known = []
+    known: list[str] = []
     for architecture, hub in families.translations():
         if model_type == hub.model_type:
             return architecture, hub(), config.over(hub.defaults)

@@ -21,7 +21,7 @@ from pyengine.architectures.settings import (
 )
 from pyengine.architectures.tensors import mapped
 from pyengine.checkpoints import Tensor
-from pyengine.native.ops import MAX_HEAD_SIZE
+from pyengine.native.kernels import MAX_HEAD_SIZE
 
 WRAPPING = re.compile(r"(?:(?:model|language_model|transformer)\.)*")
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -45,6 +45,7 @@ class Translation:
     root, layers_name = "model", "layers"
     eps_key, activation_key = "rms_norm_eps", "hidden_act"
     default_activation = "silu"
+    window_period: int | None = None  # as the decoder's; None for a family without windows
     gain_offset = 0.0  # what the hub's forward pass adds to a norm's gains; GGUF has it added
     # What transformers assumes for an absent key.
     defaults: ClassVar[dict[str, Any]] = {
@@ -153,13 +154,15 @@ class Translation:
 
     def window(self, config: Settings) -> int:
         """The window's length, or 0. A family without windows ignores the key, as the hub does."""
-        return 0
+        if self.window_period is None:
+            return 0
+        return config.count("sliding_window", 0, most=MAX_POSITIONS)
 
     def slides(self, config: Settings) -> list[bool]:
         return self.layers_of_type(config, SLIDING, self.default_slides(config))
 
     def default_slides(self, config: Settings) -> list[bool]:
-        return periodic(0, self.layers(config))
+        return periodic(self.window_period or 0, self.layers(config))
 
     def layers_of_type(self, config: Settings, kind: str, default: list[bool]) -> list[bool]:
         """Which layers are of this kind and not of full attention."""

@@ -13,6 +13,7 @@ from pyengine.architectures.rope import plain_angles
 from pyengine.architectures.settings import Settings
 from pyengine.native import ops
 from pyengine.native.graph import Value, require
+from pyengine.native.kernels import MAX_HEAD_SIZE
 
 SHARED, PER_LAYER = "attention.shared_kv_layers", "embedding_length_per_layer_input"
 
@@ -21,9 +22,7 @@ class Model(gemma3.Model):
     def configure(self) -> None:
         super().configure()
         self.score_scale = 1.0
-        self.window_head_size = self.settings.count(
-            "attention.key_length_swa", most=ops.MAX_HEAD_SIZE
-        )
+        self.window_head_size = self.settings.count("attention.key_length_swa", most=MAX_HEAD_SIZE)
         self.own_caches = self.layers - self.settings.count(SHARED, 0, most=self.layers)
         self.per_layer_width = self.settings.count(PER_LAYER, 0)
         self.caches: dict[bool, ops.KeyValues] = {}  # the latest, by whether it slides
@@ -103,7 +102,7 @@ class Hub(gemma3.Hub):
         full_heads = full.count("num_key_value_heads", key_heads)
         for kind in ("attention.key_length", "attention.value_length"):
             keys[f"{kind}_swa"] = keys["rope.dimension_count_swa"] = keys[kind]
-            keys[kind] = full.count("head_dim", keys[kind], most=ops.MAX_HEAD_SIZE)
+            keys[kind] = full.count("head_dim", keys[kind], most=MAX_HEAD_SIZE)
         return keys | {
             "attention.head_count_kv": [key_heads if each else full_heads for each in slides],
             "attention.sliding_window_pattern": slides,

@@ -8,7 +8,7 @@ from pyengine.architectures.settings import Settings
 from pyengine.architectures.translation import BIASES, Translation
 from pyengine.checkpoints import Tensor
 from pyengine.native import ops
-from pyengine.native.graph import Value, require
+from pyengine.native.graph import Value
 
 PROJECTIONS = ("attn_qkv", "attn_output", "ffn_up", "ffn_down")
 OWN_KEYS = {
@@ -31,8 +31,7 @@ class Model(Decoder):
 
     def embed(self) -> Value:
         name = "position_embd.weight"
-        rows = self.weights.rows(name) if self.weights.has(name) else self.trained_context
-        require(rows >= self.trained_context, f"{rows} positions for {self.trained_context} tokens")
+        rows = max(self.weights.rows(name), self.trained_context)
         table = self.weights.tensor(name, rows, self.width)
         return super().embed() + ops.embed(table, by="position")
 

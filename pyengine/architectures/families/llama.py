@@ -5,12 +5,13 @@ from typing import Any, Literal
 import numpy as np
 
 from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.settings import MAX_POSITIONS, Settings
 from pyengine.architectures.tensors import Order
 from pyengine.architectures.translation import Translation
 
 
 class Model(Decoder):
+    refused = Decoder.refused | {"expert_count": [0]}  # Mixtral goes by this name too
+
     @property
     def pairs(self) -> Literal["adjacent", "halves"]:
         return "halves" if self.hub_order else "adjacent"
@@ -38,6 +39,4 @@ class MistralHub(Hub):
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
-
-    def window(self, config: Settings) -> int:
-        return config.count("sliding_window", 0, most=MAX_POSITIONS)
+    window_period = 0

@@ -4,7 +4,6 @@ from typing import Any
 
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import MAX_POSITIONS, Settings, periodic
 from pyengine.architectures.translation import Translation
 from pyengine.native.graph import Value
 
@@ -38,9 +37,4 @@ class Hub(Translation):
 class Olmo3Hub(Hub):
     model_type = "olmo3"
     defaults = Hub.defaults | {"rope_theta": 500000.0, "sliding_window": 4096}
-
-    def window(self, config: Settings) -> int:
-        return config.count("sliding_window", 0, most=MAX_POSITIONS)
-
-    def default_slides(self, config: Settings) -> list[bool]:
-        return periodic(Model.window_period, self.layers(config))
+    window_period = Model.window_period

@@ -5,7 +5,7 @@ from typing import Any
 from pyengine.architectures import hub_rope
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import MAX_POSITIONS, Settings
+from pyengine.architectures.settings import Settings
 from pyengine.architectures.translation import Translation
 from pyengine.native import ops
 from pyengine.native.graph import Value
@@ -20,6 +20,7 @@ class Model(Decoder):
 
 class Hub(Translation):
     model_type = "phi3"
+    window_period = 0
     defaults = Translation.defaults | {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
@@ -30,9 +31,6 @@ class Hub(Translation):
         "self_attn.qkv_proj": "attn_qkv",
         "mlp.gate_up_proj": "ffn_up",
     }
-
-    def window(self, config: Settings) -> int:
-        return config.count("sliding_window", 0, most=MAX_POSITIONS)
 
     def promised(self, config: Settings) -> list[str]:
         return ["attn_qkv.weight"]

@@ -14,6 +14,7 @@ from pyengine.architectures.translation import Translation
 from pyengine.checkpoints import Tensor
 from pyengine.native import ops
 from pyengine.native.graph import Value, require
+from pyengine.native.kernels import MAX_HEAD_SIZE
 
 RECURRENT, INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
@@ -22,7 +23,7 @@ class Model(qwen3.Model):
     def configure(self) -> None:
         count = self.settings.count
         self.recurrent = recurrent_layers(self)
-        self.key_size = count("ssm.state_size", most=ops.MAX_HEAD_SIZE)
+        self.key_size = count("ssm.state_size", most=MAX_HEAD_SIZE)
         self.value_heads, self.value_width = count("ssm.time_step_rank"), count("ssm.inner_size")
         self.delta_heads = count("ssm.group_count", most=self.value_heads)
         self.key_width = self.delta_heads * self.key_size

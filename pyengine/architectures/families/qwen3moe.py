@@ -13,8 +13,6 @@ MAX_EXPERTS = 1024
 
 
 class Model(qwen3.Model):
-    refused = {key: values for key, values in Decoder.refused.items() if key != "expert_count"}  # noqa: RUF012
-
     def configure(self) -> None:
         self.experts = self.settings.count("expert_count", most=MAX_EXPERTS)
         self.chosen = self.settings.count("expert_used_count", most=self.experts)

@@ -1,0 +1,147 @@
+"""Every family gives transformers' logits, from the hub's form and from GGUF."""
+
+import json
+
+import numpy as np
+import pytest
+from support.models import FAMILIES, random_weights, tiny_config, tiny_model, write_safetensors
+from support.references import reference, sample
+from support.variants import (
+    VARIANTS,
+    assert_close,
+    logits_of,
+    network_of,
+    write_gguf,
+    write_hub,
+    write_variant,
+)
+
+from pyengine.architectures import families
+from pyengine.native import Plan
+
+
+def test_every_family_has_a_tiny_model():
+    assert sorted(FAMILIES) == families.names()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_survive_the_way_from_hub_to_gguf_and_back(variant, tmp_path):
+    from_hub = network_of(write_variant(variant, tmp_path / "hub"))
+    from_gguf = network_of(write_gguf(from_hub, tmp_path / "model.gguf"))
+    back = network_of(write_hub(from_gguf, tmp_path / "back"))
+    for network in (from_hub, from_gguf, back):
+        assert_close(sample(logits_of(network)), reference(variant))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_bit_equal_for_any_chunking_and_thread_count(family, tmp_path):
+    network = network_of(tiny_model(family, tmp_path))
+    whole = logits_of(network)
+    for chunk, threads in [(1, 1), (7, 2), (33, 3), (128, 2)]:
+        assert np.array_equal(logits_of(network, chunk=chunk, threads=threads), whole)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt2"}))
+def test_matrices_of_the_hub_stay_in_their_file(family, tmp_path):
+    plan = Plan([network_of(tiny_model(family, tmp_path)).forward().logits])
+    assert [weights.name for weights in plan.weights if not weights.mapped] == []
+
+
+def test_windowed_layers_keep_their_keys_apart(tmp_path):
+    layout = Plan([network_of(tiny_model("gemma3", tmp_path)).forward().logits]).layout
+    assert (layout.window, layout.window_page_bytes) == (24, 5 * layout.page_bytes)
+
+
+def test_a_window_as_long_as_the_context_is_no_window(tmp_path):
+    network = network_of(tiny_model("phi3", tmp_path, sliding_window=262144))
+    assert Plan([network.forward().logits]).layout.window_page_bytes == 0
+
+
+def test_the_two_forms_of_gelu_are_told_apart(tmp_path):
+    variants = ("gpt2", "gpt2-erf")
+    tanh, erf = (sample(logits_of(network_of(write_variant(v, tmp_path / v)))) for v in variants)
+    difference = reference("gpt2") - reference("gpt2-erf")
+    assert np.corrcoef((tanh - erf).ravel(), difference.ravel())[0, 1] > 0.5
+
+
+def rewritten(family, folder, change_weights, change_config=dict):
+    """A tiny model's logits, once it is saved in another way."""
+    config = tiny_config(family)
+    (folder / "config.json").write_text(json.dumps(change_config(dict(config))))
+    write_safetensors(folder / "model.safetensors", change_weights(random_weights(family, config)))
+    return sample(logits_of(network_of(folder)))
+
+
+@pytest.mark.parametrize(
+    ("family", "wrapper", "prefix"),
+    [
+        ("gemma3", "gemma3", "language_model.model."),
+        ("gemma4", "gemma4", "model.language_model."),
+        ("qwen35", "qwen3_5", "model.language_model."),
+        ("mistral3", "mistral3", "language_model.model."),
+    ],
+)
+def test_the_text_part_of_a_multimodal_model(family, wrapper, prefix, tmp_path):
+    def wrap(weights):
+        others = ["vision_tower.patch.weight", "model.visual.merger.weight", "mtp.fc.weight"]
+        text = {name.replace("model.", prefix, 1): array for name, array in weights.items()}
+        return text | dict.fromkeys(others, np.ones((2, 2), np.float32))
+
+    logits = rewritten(family, tmp_path, wrap, lambda c: {"model_type": wrapper, "text_config": c})
+    assert_close(logits, reference(family))
+
+
+def test_old_gpt2_files_lack_a_prefix_and_hold_masks(tmp_path):
+    def as_of_old(weights):
+        bare = {name.removeprefix("transformer."): array for name, array in weights.items()}
+        return bare | {"h.0.attn.bias": np.ones((1, 1, 4, 4), np.float32)}
+
+    assert_close(rewritten("gpt2", tmp_path, as_of_old), reference("gpt2"))
+
+
+def test_a_tied_model_that_saved_only_its_head(tmp_path):
+    def head_only(weights):
+        return {"lm_head.weight": weights.pop("model.embed_tokens.weight")} | weights
+
+    assert_close(rewritten("qwen3", tmp_path, head_only), reference("qwen3"))
+
+
+def test_experts_that_the_hub_holds_fused(tmp_path):
+    def fuse(weights):
+        for mlp in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
+            gate, up, down = (
+                np.stack([weights.pop(f"{mlp}.{i}.{role}_proj.weight") for i in range(6)])
+                for role in ("gate", "up", "down")
+            )
+            weights |= {f"{mlp}.gate_up_proj": np.hstack([gate, up]), f"{mlp}.down_proj": down}
+        return weights
+
+    assert_close(rewritten("qwen3moe", tmp_path, fuse), reference("qwen3moe"))
+    converted = network_of(write_gguf(network_of(tmp_path), tmp_path / "model.gguf"))
+    assert_close(sample(logits_of(converted)), reference("qwen3moe"))
+
+
+def test_gemma4_as_transformers_saves_it_with_keys_that_shared_layers_never_use(tmp_path):
+    def per_layer(config):
+        del config["global_head_dim"]
+        return config | {"per_layer_config": {str(i): {"head_dim": 64} for i in (1, 3, 5)}}
+
+    spare = {"model.layers.4.self_attn.k_proj.weight": np.ones((64, 64), np.float32)}
+    assert_close(rewritten("gemma4", tmp_path, lambda w: w | spare, per_layer), reference("gemma4"))
+
+
+def test_layers_that_only_draft_tokens_are_left_out(tmp_path):
+    plain = write_gguf(network_of(tiny_model("qwen35", tmp_path / "a")), tmp_path / "a.gguf")
+    longer = network_of(tiny_model("qwen35", tmp_path / "b", num_hidden_layers=5))
+    drafting = network_of(
+        write_gguf(longer, tmp_path / "b.gguf"), overrides={"nextn_predict_layers": 1}
+    )
+    assert np.array_equal(logits_of(drafting), logits_of(network_of(plain)))
+
+
+def test_lfm2_derives_its_inner_width(tmp_path):
+    def derived(config):
+        stated = {"block_ff_dim": 130, "block_multiple_of": 32, "block_auto_adjust_ff_dim": True}
+        return config | stated | {"layer_types": None, "full_attn_idxs": [1]}
+
+    assert_close(rewritten("lfm2", tmp_path, dict, derived), reference("lfm2"))
