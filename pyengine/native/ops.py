@@ -9,9 +9,10 @@ from typing import Literal
 import numpy as np
 
 from pyengine.native.graph import Floats, Operation, Value, Weights, operand, require
+from pyengine.native.kernels import MAX_HEAD_SIZE, quantized_width
+from pyengine.native.weights import stored_columns, weight_format
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus", "exp"]
-MAX_HEAD_SIZE = 1024
 
 
 def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
@@ -28,8 +29,12 @@ def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
     """
     rows, columns = _matrix_shape(weights)
     require(columns == x.width, f"{weights.name} has {columns} columns, not {x.width}")
-    kernel = "precise_matmul" if precise else "matmul"
-    return Operation(kernel, (x,), rows, sizes=(1,), weights=(weights,)).result
+    if not (precise and weight_format(weights).quantized):
+        return Operation("matmul", (_prepare(x, weights),), rows, (1, 0), weights=(weights,)).result
+    term = quantized_width(columns)
+    terms = Operation("quantize_twice", (x,), 2 * term).result
+    both = Operation("matmul", (terms,), 2 * rows, (2, term), weights=(weights,)).result
+    return both[:rows] + both[rows:]
 
 
 def rms_norm(x: Value, gain: Floats, eps: float) -> Value:
@@ -94,8 +99,8 @@ def attend(queries: Value, cache: KeyValues, scale: float, *, cap: float | None 
     """Causal attention. Neighbouring query heads share a key head; `cap` soft-caps the scores."""
     heads, head_size, _ = cache.operation.sizes
     _count(queries, heads * head_size, "the key heads")
-    inputs = (queries, cache.operation.result)
-    return Operation("attend", inputs, queries.width, factors=(scale, cap or 0.0)).result
+    inputs, factors = (queries, cache.operation.result), (scale, cap or 0.0)
+    return Operation("attend", inputs, queries.width, cache.operation.sizes, factors).result
 
 
 def convolve(x: Value, taps: Floats) -> Value:
@@ -157,8 +162,10 @@ def expert_linear(x: Value, experts: Sequence[Weights], routing: Routing) -> Val
         require(alike, f"{expert.name} differs from {first.name} in shape or type")
     fits = x.width in (columns, columns * routing.chosen)
     require(fits, f"{first.name} has {columns} columns, not {x.width}")
-    inputs, slots = (x, routing.choices), routing.chosen
-    return Operation("matmul", inputs, slots * rows, (slots,), weights=tuple(experts)).result
+    prepared, slots = _prepare(x, first), routing.chosen
+    sizes = (slots, 0 if x.width == columns else prepared.width // slots)
+    inputs = (prepared, routing.choices)
+    return Operation("matmul", inputs, slots * rows, sizes, weights=tuple(experts)).result
 
 
 def mix(x: Value, routing: Routing) -> Value:
@@ -167,10 +174,21 @@ def mix(x: Value, routing: Routing) -> Value:
     return Operation("mix", (x, routing.choices), width, sizes=(routing.chosen,)).result
 
 
+def _prepare(x: Value, weights: Weights) -> Value:
+    """One or more inputs of `weights`, in the form that its kernel reads."""
+    if weight_format(weights).quantized:
+        return Operation("quantize", (x,), quantized_width(x.width)).result
+    columns, stored = weights.shape[1], stored_columns(weights)
+    if columns == stored:
+        return x
+    return Operation("pad", (x,), x.width // columns * stored, sizes=(columns, stored)).result
+
+
 def _matrix_shape(weights: Weights) -> tuple[int, int]:
     shape = weights.shape
     sound = len(shape) == 2 and all(0 < size < np.iinfo(np.int32).max for size in shape)
     require(sound, f"{weights.name} has shape {shape} and is no matrix")
+    stored_columns(weights)
     return shape[0], shape[1]
 
 

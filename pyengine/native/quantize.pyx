@@ -1,4 +1,5 @@
-# cython: language_level=3, boundscheck=False, wraparound=False
+# cython: boundscheck=False, wraparound=False
+# distutils: extra_compile_args = -O3
 """The quantizers of csrc/quantizers. A call releases the GIL; callers bring the threads."""
 
 from libc.stdint cimport uint8_t

@@ -1,0 +1,96 @@
+// What one instruction set offers to the executor. Every kernel is single-threaded and trusts
+// its arguments: shapes are checked when a plan is built.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PAGE_TOKENS = 64,
+    SPAN_TOKENS = 256,  // attention takes its softmax over spans of absolute positions
+    QUERY_ROWS = 48,    // the queries that share one pass over a span
+    MAX_HEAD_SIZE = 1024,
+    MAX_INPUTS = 5,
+    BLOCK_COLUMNS = 32,  // of quantized weights and activations
+    FLOAT_COLUMNS = 8,   // float weights are taken this many columns at a time
+};
+
+// The activations that every quantized weight format multiplies.
+struct QuantizedBlock {
+    int8_t codes[BLOCK_COLUMNS];
+    float scale;
+    int32_t negated_sums[3];  // of the first 16 codes, of the last 16, and of all
+};
+
+// One token's share of an operation.
+struct RowCall {
+    float *out;
+    const float *inputs[MAX_INPUTS];
+    void *state;  // a cache page, or a sequence's recurrent state
+    int width;    // of `out`
+    int position;
+    int part, parts;
+    int sizes[4];
+    float factors[2];
+};
+typedef void (*RowKernel)(const RowCall *call);
+
+struct NamedKernel {
+    const char *name;
+    RowKernel run;
+};
+
+// outputs[t][row] = the dot product of that row of `weights` and inputs[t]
+struct Product {
+    const uint8_t *weights;
+    const uint32_t *grid;  // the format's codebook, if it has one
+    size_t row_bytes;
+    int rows, columns, tokens;
+    const void **inputs;
+    float **outputs;
+};
+
+struct WeightFormat {
+    const char *name;
+    int block_values, block_bytes;
+    bool quantized;  // its inputs are QuantizedBlocks, not floats
+    // Computes one strip of rows, and prefetches a strip's worth of bytes from `upcoming`.
+    void (*multiply)(const Product *product, int strip, const uint8_t *upcoming, void *scratch);
+    RowKernel decode_row;  // inputs: the row's bytes, the codebook
+};
+
+// Queries that share one key head.
+struct Attention {
+    const float *queries[QUERY_ROWS];
+    int positions[QUERY_ROWS];  // in rising order
+    int rows;
+    uint8_t *const *pages;
+    size_t offset;  // of this head within each page
+    int head_size, window;
+    float scale, cap;
+};
+
+// A summary holds, for one query and some spans, the weighted values and their softmax terms.
+struct CacheFormat {
+    const char *name;
+    size_t (*head_bytes)(int head_size);  // of one head in one page
+    RowKernel remember;
+    void (*summarize)(const Attention *attention, int span, float *summaries);
+};
+
+struct Kernels {
+    const char *target;
+    int strip_rows;
+    size_t (*multiply_scratch_bytes)(int tokens);
+    // Each of these three lists ends with a null name.
+    const WeightFormat *weight_formats;
+    const CacheFormat *cache_formats;
+    const NamedKernel *row_kernels;
+    int (*summary_floats)(int head_size);
+    void (*merge_summary)(float *total, const float *next, int head_size);
+    void (*finish_summary)(float *out, const float *total, int head_size);
+    bool (*all_finite)(const float *values, size_t count);
+    bool (*top_k)(const float *values, int count, int k, int32_t *indices);
+};
+
+// The targets that this CPU can run, best first, then a null.
+const Kernels *const *runnable_targets();

@@ -1,0 +1,163 @@
+// Attention over one span of a paged cache, and the merging of spans.
+//
+// A query's summary of a span is its weighted values, then the peak score, then the sum of the
+// weights. Spans lie at fixed positions and merge in order, so neither the queries that share a
+// tile nor the thread that takes a span can change a result.
+#pragma once
+
+#include "caches.h"
+#include "matmul.h"
+
+int summary_floats(int head_size) { return padded(head_size) + 16; }
+
+// sums[r][v] += factors[r][k] * vector(k, v) for k in [first, end): both products of attention.
+template <int ROWS, int VECTORS, class Read>
+INLINE void accumulate_tile(Floats (&sums)[ROWS][VECTORS], const float *const (&factors)[ROWS],
+                            int first, int end, const uint8_t *&ahead, int ahead_step,
+                            Read vector) {
+    for (int k = first; k < end; k++, ahead += ahead_step) {
+        Floats vectors[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
+        prefetch(ahead, ahead_step);
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sums[r][v] = multiply_add(vectors[v], splat(factors[r][k]), sums[r][v]);
+    }
+}
+
+// Some queries against one span. Positions count from the span's start.
+template <class Cache, int ROWS>
+struct SpanTile {
+    static constexpr int WIDTH = TILE_VECTORS * LANES;
+
+    const Attention &attention;
+    int row, span;
+    int first, end;  // what any of the queries sees
+    alignas(64) float weights[ROWS][SPAN_TOKENS];
+
+    INLINE int end_for(int r) const {
+        return smaller<int>(attention.positions[row + r] + 1 - span * SPAN_TOKENS, SPAN_TOKENS);
+    }
+    INLINE int first_for(int r) const {
+        if (!attention.window) return 0;
+        return larger(larger(attention.positions[row + r] + 1 - attention.window, 0) - span * SPAN_TOKENS, 0);
+    }
+    INLINE Cache page_at(int position) const {
+        uint8_t *page = attention.pages[(span * SPAN_TOKENS + position) / PAGE_TOKENS];
+        return Cache(page + attention.offset, attention.head_size);
+    }
+
+    SpanTile(const Attention &attention, int row, int span) : attention(attention), row(row), span(span) {
+        first = first_for(0);
+        end = end_for(ROWS - 1);
+    }
+
+    // While keys are read, the same page's values are prefetched.
+    void score() {
+        const float *queries[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) queries[r] = attention.queries[row + r];
+        for (int position = first / WIDTH * WIDTH; position < end; position += WIDTH) {
+            Cache page = page_at(position);
+            int slot = position % PAGE_TOKENS;
+            const uint8_t *ahead = (const uint8_t *)(page.values + slot * page.size);
+            Floats sums[ROWS][TILE_VECTORS] = {};
+            accumulate_tile(sums, queries, 0, attention.head_size, ahead, WIDTH * sizeof *page.keys,
+                            [=](int k, int v) { return page.key(k, slot + v * LANES); });
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                    store(&weights[r][position + v * LANES], sums[r][v] * attention.scale);
+        }
+    }
+
+    // Turns one query's scores to weights, which are exactly zero where it does not see.
+    void soften(int r, float *terms) {
+        float *scores = weights[r], cap = attention.cap;
+        int from = first / LANES * LANES, own_first = first_for(r), own_end = end_for(r);
+        Floats peaks = splat(-INFINITY), totals = {};
+        for (int position = from; position < end; position += LANES) {
+            Floats score = load<Floats>(scores + position);
+            if (cap) score = hyperbolic_tangent(score * (1 / cap)) * cap;
+            if (position < own_first || position + LANES > own_end) {
+                Ints positions = lane_numbers() + position;
+                score = (positions >= own_first) & (positions < own_end) ? score : splat(-INFINITY);
+            }
+            store(scores + position, score);
+            peaks = larger(peaks, score);
+        }
+        float peak = larger(largest_of<float>(peaks), -__FLT_MAX__);
+        for (int position = from; position < end; position += LANES) {
+            Floats weight = exponential(load<Floats>(scores + position) - peak);
+            store(scores + position, weight);
+            totals += weight;
+        }
+        terms[0] = peak;
+        terms[1] = sum_of<float>(totals);
+    }
+
+    // Only written positions are multiplied. Meanwhile the next span's keys are prefetched.
+    template <int VECTORS>
+    INLINE void weigh(int dimension, float *summaries, int stride) {
+        Floats sums[ROWS][VECTORS] = {};
+        int last = attention.positions[attention.rows - 1] - span * SPAN_TOKENS;
+        for (int start = first / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
+            Cache page = page_at(start), next = page_at(start + SPAN_TOKENS <= last ? start + SPAN_TOKENS : start);
+            const uint8_t *ahead = (const uint8_t *)(next.keys + dimension * PAGE_TOKENS);
+            const float *factors[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) factors[r] = weights[r] + start;
+            accumulate_tile(sums, factors, larger(first - start, 0), smaller<int>(end - start, PAGE_TOKENS), ahead,
+                            VECTORS * LANES * sizeof *page.keys,
+                            [=](int k, int v) { return page.value(k, dimension + v * LANES); });
+        }
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) store(summaries + r * stride + dimension + v * LANES, sums[r][v]);
+    }
+
+    void summarize(float *summaries) {
+        int size = padded(attention.head_size), stride = summary_floats(size);
+        if (first >= end) {
+            for (int r = 0; r < ROWS; r++) summaries[r * stride + size + 1] = 0;
+            return;
+        }
+        score();
+        for (int r = 0; r < ROWS; r++) soften(r, summaries + r * stride + size);
+        int dimension = 0;
+        for (; dimension + WIDTH <= size; dimension += WIDTH) weigh<TILE_VECTORS>(dimension, summaries, stride);
+        if constexpr (WIDTH > BLOCK_COLUMNS)
+            if (dimension < size) weigh<BLOCK_VECTORS>(dimension, summaries, stride);
+    }
+};
+
+template <class Cache, int ROWS = TILE_QUERIES>
+void summarize_from(const Attention &attention, int row, int span, float *summaries) {
+    for (; row + ROWS <= attention.rows; row += ROWS)
+        SpanTile<Cache, ROWS>(attention, row, span).summarize(summaries + row * summary_floats(attention.head_size));
+    if constexpr (ROWS > 1) summarize_from<Cache, ROWS - 1>(attention, row, span, summaries);
+}
+
+template <class Cache>
+void summarize(const Attention *attention, int span, float *summaries) {
+    summarize_from<Cache>(*attention, 0, span, summaries);
+}
+
+// A summary whose sum of weights is zero is empty, whatever else it holds.
+void merge_summary(float *total, const float *next, int head_size) {
+    int size = padded(head_size);
+    if (next[size + 1] == 0) return;
+    if (total[size + 1] == 0) return (void)memcpy(total, next, (size + 2) * sizeof(float));
+    float peak = larger(total[size], next[size]);
+    Floats kept = exponential(splat(total[size] - peak)), added = exponential(splat(next[size] - peak));
+    for_lanes(0, size, [=](Lanes at) { at.put(total, multiply_add(at.of(next), added, at.of(total) * kept)); });
+    total[size] = peak;
+    total[size + 1] = total[size + 1] * kept[0] + next[size + 1] * added[0];
+}
+
+void finish_summary(float *out, const float *total, int head_size) {
+    float factor = 1 / total[padded(head_size) + 1];
+    for_lanes(0, head_size, [=](Lanes at) { at.put(out, at.of(total) * factor); });
+}
+
+constexpr CacheFormat CACHE_FORMATS[] = {
+    {"F16", HalfCache::head_bytes, remember<HalfCache>, summarize<HalfCache>},
+    {"Q8_0", ByteCache::head_bytes, remember<ByteCache>, summarize<ByteCache>},
+    {},
+};

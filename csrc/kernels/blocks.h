@@ -1,0 +1,116 @@
+// What an unpacker yields: some columns of LANES rows, with one row in each lane.
+//
+// `accumulate` is the whole arithmetic of a matmul. A tile of any size runs these operations in
+// this order for each row and token, which is why batching cannot change a result.
+#pragma once
+
+// weight = scale * (code - ZERO) - offset, with SCALES scales (and offsets) for 32 columns.
+template <int LARGEST, int ZERO, int SCALES = 1, bool OFFSETS = false>
+struct CodeBlock {
+    using Input = QuantizedBlock;
+    static constexpr int COLUMNS = BLOCK_COLUMNS;
+    static constexpr bool QUANTIZED = true;
+
+    Words codes[8];  // four columns in each
+    Floats terms[OFFSETS ? 2 * SCALES : SCALES];
+
+    INLINE Floats &scale(int part = 0) { return terms[part]; }
+    INLINE Floats &offset(int part = 0) { return terms[SCALES + part]; }
+
+    INLINE float first_row(int column) const {
+        int part = column * SCALES / COLUMNS;
+        uint8_t code = codes[column / 4][0] >> column % 4 * 8;
+        float weight = terms[part][0] * int8_t(code - ZERO);
+        if constexpr (OFFSETS) weight -= terms[SCALES + part][0];
+        return weight;
+    }
+
+    template <int GROUPS, int TOKENS>
+    static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const CodeBlock *blocks,
+                                  const Input *const (&inputs)[TOKENS]) {
+        constexpr int STEPS = 8 / SCALES;
+        Floats products[GROUPS][TOKENS];
+        UNROLL for (int part = 0; part < SCALES; part++) {
+            const Words *codes[GROUPS];
+            const int8_t *input_codes[TOKENS];
+            Ints dots[GROUPS][TOKENS];
+            auto negated_sum = [&](int t) {
+                return splat(inputs[t]->negated_sums[SCALES == 1 ? 2 : part]);
+            };
+            UNROLL for (int g = 0; g < GROUPS; g++) codes[g] = blocks[g].codes + part * STEPS;
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                input_codes[t] = inputs[t]->codes + 4 * part * STEPS;
+                UNROLL for (int g = 0; g < GROUPS; g++) dots[g][t] = negated_sum(t) * ZERO;
+            }
+            dot<LARGEST, STEPS>(dots, codes, input_codes);
+            UNROLL for (int t = 0; t < TOKENS; t++)
+                UNROLL for (int g = 0; g < GROUPS; g++) {
+                    Floats &product = products[g][t], scale = blocks[g].terms[part];
+                    Floats exact = to_floats(dots[g][t]);
+                    product = part ? multiply_add(exact, scale, product) : exact * scale;
+                    if constexpr (OFFSETS) {
+                        Floats offset = blocks[g].terms[SCALES + part];
+                        product = multiply_add(to_floats(negated_sum(t)), offset, product);
+                    }
+                    if (part == SCALES - 1)
+                        sums[g][t] = multiply_add(product, splat(inputs[t]->scale), sums[g][t]);
+                }
+        }
+    }
+};
+
+// Codes that span a whole int8. `from_signed` gives them the form that the target multiplies.
+using SignedBlock = CodeBlock<SIGNED, SIGNED_BIAS>;
+INLINE Words from_signed(Words codes) { return codes ^ (SIGNED_BIAS * 0x01010101u); }
+
+struct FloatBlock {
+    struct Input {
+        float values[FLOAT_COLUMNS];
+    };
+    static constexpr int COLUMNS = FLOAT_COLUMNS;
+    static constexpr bool QUANTIZED = false;
+
+    Floats columns[COLUMNS];
+
+    INLINE float first_row(int column) const { return columns[column][0]; }
+
+    // Each block is summed apart, so that one token is not one long chain of dependent additions.
+    template <int GROUPS, int TOKENS>
+    static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const FloatBlock *blocks,
+                                  const Input *const (&inputs)[TOKENS]) {
+        Floats products[GROUPS][TOKENS];
+        UNROLL for (int column = 0; column < COLUMNS; column++)
+            UNROLL for (int t = 0; t < TOKENS; t++)
+                UNROLL for (int g = 0; g < GROUPS; g++) {
+                    Floats weights = blocks[g].columns[column], &product = products[g][t];
+                    Floats input = splat(inputs[t]->values[column]);
+                    product = column ? multiply_add(weights, input, product) : weights * input;
+                    if (column == COLUMNS - 1) sums[g][t] += product;
+                }
+    }
+};
+
+// One stored block of each of LANES rows, as an unpacker reads it.
+struct Rows {
+    const uint8_t *first;
+    size_t stride;
+    const uint32_t *grid;
+
+    // COUNT words from byte `offset`. All must lie inside the block, even those left unused.
+    template <int COUNT = 4>
+    INLINE Columns<COUNT> at(int offset) const {
+        Columns<COUNT> columns;
+        UNROLL for (int word = 0; word < COUNT; word += 4) {
+            Columns<4> four = load_columns(first + offset + 4 * word, stride);
+            UNROLL for (int i = 0; i < 4; i++) columns.words[word + i] = four[i];
+        }
+        return columns;
+    }
+};
+
+// An unpacker derives from this and defines `unpack(rows, emit)`, which emits its Blocks in order.
+template <int STORED_VALUES, int STORED_BYTES, class Unpacked>
+struct Format {
+    using Block = Unpacked;
+    static constexpr int VALUES = STORED_VALUES, BYTES = STORED_BYTES;
+};

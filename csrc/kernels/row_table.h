@@ -1,0 +1,35 @@
+// The kernels that work on one token at a time, under the names that operations give.
+#pragma once
+
+#include "experts.h"
+#include "norms.h"
+#include "quantize.h"
+#include "recurrent.h"
+#include "rope.h"
+
+constexpr NamedKernel ROW_KERNELS[] = {
+    {"add", add},
+    {"multiply", multiply_elements},
+    {"scale", scale},
+    {"take", take},
+    {"pad", pad},
+    {"exp", apply<exponential>},
+    {"gelu", apply<gelu>},
+    {"gelu_tanh", apply<gelu_tanh>},
+    {"sigmoid", apply<sigmoid>},
+    {"silu", apply<silu>},
+    {"softplus", apply<softplus>},
+    {"tanh", apply<hyperbolic_tangent>},
+    {"center", center},
+    {"rms_norm", rms_norm},
+    {"rotation", rotation},
+    {"rope_adjacent", rope<true>},
+    {"rope_halves", rope<false>},
+    {"quantize", quantize},
+    {"quantize_twice", quantize_twice},
+    {"route", route},
+    {"mix", mix},
+    {"convolve", convolve},
+    {"delta_rule", delta_rule},
+    {},
+};

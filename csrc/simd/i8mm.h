@@ -1,0 +1,34 @@
+// ARM64 with the int8 matrix extension: Graviton 3, Apple M2, recent phones.
+#pragma once
+
+#include "arm_128.h"
+
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4, DIRECT_TOKENS = 3;
+
+#include "arm_quads.h"
+
+// A full tile: smmla multiplies two tokens by two rows, eight columns at a time.
+template <int LARGEST, int STEPS>
+INLINE void dot(Ints (&sums)[TILE_GROUPS][TILE_TOKENS], const Words *const (&codes)[TILE_GROUPS],
+                const int8_t *const (&inputs)[TILE_TOKENS]) {
+    Ints squares[TILE_GROUPS][TILE_TOKENS] = {};  // [t]: rows 0 and 1; [t + 1]: rows 2 and 3
+    UNROLL for (int step = 0; step < STEPS; step += 2)
+        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
+            Words first = load<Words>(inputs[t] + step / 4 * 16);
+            Words second = load<Words>(inputs[t + 1] + step / 4 * 16);
+            int8x16_t tokens = (int8x16_t)(step % 4 ? interleave<2, 1>(first, second)
+                                                    : interleave<2, 0>(first, second));
+            UNROLL for (int g = 0; g < TILE_GROUPS; g++) {
+                Words left = codes[g][step], right = codes[g][step + 1];
+                Ints *square = &squares[g][t];
+                square[0] = vmmlaq_s32(square[0], tokens, (int8x16_t)interleave<1, 0>(left, right));
+                square[1] = vmmlaq_s32(square[1], tokens, (int8x16_t)interleave<1, 1>(left, right));
+            }
+        }
+    UNROLL for (int g = 0; g < TILE_GROUPS; g++)
+        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
+            Words low = (Words)squares[g][t], high = (Words)squares[g][t + 1];
+            sums[g][t] += (Ints)interleave<2, 0>(low, high);
+            sums[g][t + 1] += (Ints)interleave<2, 1>(low, high);
+        }
+}

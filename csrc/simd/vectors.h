@@ -1,0 +1,125 @@
+// The vector types, and all that the compiler's own operators can say about them.
+//
+// A target's header sets LANES, includes this file, and adds:
+//   TILE_GROUPS, TILE_TOKENS   a matmul tile: groups of LANES rows, by tokens
+//   DIRECT_TOKENS              the most tokens for which unpacking to a panel does not pay
+//   TILE_QUERIES, TILE_VECTORS an attention tile
+//   multiply_add, from_halves, load_halves, store_halves, load_bytes, store_bytes
+//   pick_bytes (within each 16 bytes), gather, load_columns
+//   SIGNED_BIAS and dot        see dot.h
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+template <class Element, int COUNT>
+struct VectorOf {
+    typedef Element Type __attribute__((vector_size(sizeof(Element) * COUNT)));
+};
+template <class Element, int COUNT = LANES>
+using Vector = typename VectorOf<Element, COUNT>::Type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+using Shorts = Vector<int16_t, 2 * LANES>;
+using Bytes = Vector<uint8_t, 4 * LANES>;
+
+// Some words from each of LANES rows: word i of row r is lane r of [i].
+template <int COUNT>
+struct Columns {
+    Words words[COUNT];
+    INLINE Words operator[](int index) const { return words[index]; }
+};
+
+template <class Value>
+INLINE Value load(const void *from) {
+    Value value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class Value>
+INLINE void store(void *to, Value value) {
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Ints splat(int32_t value) { return value - Ints{}; }
+INLINE Words splat(uint32_t value) { return value - Words{}; }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats to_floats(Words small_values) { return to_floats((Ints)small_values); }
+
+template <class Value>
+INLINE Value larger(Value a, Value b) {
+    return a > b ? a : b;
+}
+
+template <class Value>
+INLINE Value smaller(Value a, Value b) {
+    return a < b ? a : b;
+}
+
+INLINE Ints lane_numbers() {
+    Ints numbers = {};
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// Combines the lanes pairwise, in a fixed order.
+template <class Element, int COUNT = LANES, class Combine>
+INLINE Element reduce(Vector<Element, COUNT> values, Combine combine) {
+    if constexpr (COUNT == 4) {
+        values = combine(values, Vector<Element, 4>{values[2], values[3], values[0], values[1]});
+        return combine(values, Vector<Element, 4>{values[1], values[0], values[3], values[2]})[0];
+    } else {
+        Vector<Element, COUNT / 2> halves[2];
+        memcpy(halves, &values, sizeof values);
+        return reduce<Element, COUNT / 2>(combine(halves[0], halves[1]), combine);
+    }
+}
+
+template <class Element>
+INLINE Element sum_of(Vector<Element> values) {
+    return reduce<Element>(values, [](auto a, auto b) { return a + b; });
+}
+
+template <class Element>
+INLINE Element largest_of(Vector<Element> values) {
+    return reduce<Element>(values, [](auto a, auto b) { return larger(a, b); });
+}
+
+INLINE Words gather_by_lane(const uint32_t *table, Words indices) {
+    Words found = {};
+    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = table[indices[lane]];
+    return found;
+}
+
+// Within each 16 bytes: words 2 * HALF and 2 * HALF + 1 of `a` and `b`, RUN at a time in turn.
+template <int RUN, int HALF, int... LANE>
+INLINE Words interleave(Words a, Words b) {
+    if constexpr (sizeof...(LANE) < LANES) {
+        constexpr int lane = sizeof...(LANE), place = lane % 4;
+        constexpr int word = RUN == 1 ? place / 2 : place % 2, side = place / RUN % 2;
+        return interleave<RUN, HALF, LANE..., lane - place + 2 * HALF + word + side * LANES>(a, b);
+    } else {
+#ifdef __clang__
+        return __builtin_shufflevector(a, b, LANE...);
+#else
+        return __builtin_shuffle(a, b, Words{LANE...});
+#endif
+    }
+}
+
+// `rows(i)` holds sixteen bytes of each of rows i, i + 4, i + 8 and so on.
+template <class Rows>
+INLINE Columns<4> transpose(Rows rows) {
+    Words a = rows(0), b = rows(1), c = rows(2), d = rows(3);
+    Words ab_low = interleave<1, 0>(a, b), ab_high = interleave<1, 1>(a, b);
+    Words cd_low = interleave<1, 0>(c, d), cd_high = interleave<1, 1>(c, d);
+    return {interleave<2, 0>(ab_low, cd_low), interleave<2, 1>(ab_low, cd_low),
+            interleave<2, 0>(ab_high, cd_high), interleave<2, 1>(ab_high, cd_high)};
+}
+
+// Codes that are not known to be small and unsigned. See SIGNED_BIAS in dot.h.
+constexpr int SIGNED = 255;

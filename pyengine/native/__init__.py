@@ -1,0 +1,31 @@
+"""Plans of operations, and the compiled code that runs them."""
+
+from importlib.util import find_spec
+
+if find_spec("pyengine.native.kernels") is None:
+    raise ImportError(
+        "This copy of pyengine is an uncompiled checkout. Start Python in another folder to use "
+        "the installed one, or compile this one with `pip install -e .`."
+    )
+
+from pyengine.native import ops
+from pyengine.native.executor import HAS_OPENMP, Executor
+from pyengine.native.graph import Value
+from pyengine.native.kernels import PAGE_TOKENS, TARGET, WEIGHT_TYPES, all_finite, top_k
+from pyengine.native.plan import Plan
+from pyengine.native.state import Segment, StateLayout
+
+__all__ = [
+    "HAS_OPENMP",
+    "PAGE_TOKENS",
+    "TARGET",
+    "WEIGHT_TYPES",
+    "Executor",
+    "Plan",
+    "Segment",
+    "StateLayout",
+    "Value",
+    "all_finite",
+    "ops",
+    "top_k",
+]

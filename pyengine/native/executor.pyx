@@ -1,0 +1,223 @@
+"""Runs a plan: one step is one OpenMP region, in which every thread walks the same phases."""
+
+from cpython.ref cimport PyObject
+from cython.parallel cimport parallel, threadid
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libcpp.atomic cimport atomic
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID
+
+from pyengine.native.kernels cimport PAGE, address_of, find_target
+from pyengine.native.phase cimport Binder, Phase, Row, Run, Sequence, Step
+from pyengine.native.team cimport Worker, nanoseconds, wait_for_team
+
+from pyengine.native.attention import AttentionPhase
+from pyengine.native.contention import TeamSize
+from pyengine.native.kernels import TARGET
+from pyengine.native.matmul import MatmulPhase
+from pyengine.native.rows import RecurrentPhase, RowPhase
+from pyengine.native.schedule import Kind
+
+
+cdef extern from "simd/cpu.h" nogil:
+    uint64_t STEP_FLOAT_MODE
+    uint64_t float_mode()
+    void set_float_mode(uint64_t)
+
+cdef extern from * nogil:
+    """
+    #ifdef _OPENMP
+    #include <omp.h>
+    #define WITH_OPENMP 1
+    #else
+    #define omp_get_num_threads() 1
+    #define WITH_OPENMP 0
+    #endif
+    """
+    bint WITH_OPENMP
+    int omp_get_num_threads()
+
+HAS_OPENMP = WITH_OPENMP
+
+cdef enum:
+    SUMMARY_FLOATS = 4 << 20
+    MAX_POSITIONS = 1 << 30
+
+_PHASES = {
+    Kind.ROWS: RowPhase,
+    Kind.MATMUL: MatmulPhase,
+    Kind.RECURRENT: RecurrentPhase,
+    Kind.ATTENTION: AttentionPhase,
+}
+
+
+cdef class Executor:
+    cdef Binder binder
+    cdef object plan, team_size
+    cdef list phases, inputs, outputs
+    cdef PyObject **phase_list
+    cdef int phase_count
+    cdef int64_t *phase_times
+    cdef int64_t token_limit, position_limit, elapsed
+    cdef Worker *workers
+    cdef Step current
+    cdef object page_table
+    cdef atomic[int] interrupted
+
+    def __init__(self, plan, int threads, target=None):
+        if threads < 1:
+            raise ValueError(f"threads must be at least 1, not {threads}")
+        cdef Binder binder = Binder(plan, find_target(target or TARGET))
+        self.plan, self.binder = plan, binder
+        self.team_size = TeamSize(threads if WITH_OPENMP else 1)
+        self._bind_phases()
+        self._hire(threads)
+        self.current.rows = <Row *>binder.allocate(plan.rows * sizeof(Row))
+        self.current.sequences = <Sequence *>binder.allocate(plan.rows * sizeof(Sequence))
+        self.current.summaries = <float *>binder.allocate(SUMMARY_FLOATS * sizeof(float))
+        self.current.summary_floats = SUMMARY_FLOATS
+        self.inputs = [binder.view(value) for value in plan.inputs]
+        self.outputs = [binder.view(value) for value in plan.outputs]
+
+    cdef void _bind_phases(self) except *:
+        cdef int i
+        self.phases = [_PHASES[each.kind](self.binder, each.operations) for each in self.plan.phases]
+        self.phase_count = len(self.phases)
+        self.phase_list = <PyObject **>self.binder.allocate(self.phase_count * sizeof(void *))
+        self.phase_times = <int64_t *>self.binder.allocate(self.phase_count * sizeof(int64_t))
+        for i, phase in enumerate(self.phases):
+            self.phase_list[i] = <PyObject *>phase
+        matmuls = [phase for phase in self.phases if isinstance(phase, MatmulPhase)]
+        for phase, following in zip(matmuls, matmuls[1:]):
+            phase.following = following
+        limits = [MAX_POSITIONS, MAX_POSITIONS]
+        for each in self.plan.phases:
+            for operation in each.operations:
+                if operation.kernel == "embed":
+                    [by_position] = operation.sizes
+                    limits[by_position] = min(limits[by_position], operation.weights[0].shape[0])
+        self.token_limit, self.position_limit = limits
+
+    cdef void _hire(self, int threads) except *:
+        cdef Worker *worker
+        cdef int i
+        scratch_bytes = max([(<Phase>phase).scratch_bytes for phase in self.phases], default=0)
+        self.workers = <Worker *>self.binder.allocate(threads * sizeof(Worker))
+        for i in range(threads):
+            worker = &self.workers[i]
+            worker.team, worker.index, worker.interrupted = self.workers, i, &self.interrupted
+            worker.values = self.binder.allocate(self.plan.buffers.private_bytes)
+            worker.scratch = self.binder.allocate(scratch_bytes)
+
+    def step(self, segments, inputs=()):
+        self.interrupted.store(0)
+        self._describe(segments)
+        self._fill(inputs)
+        cdef int i, threads = self.team_size.current
+        for i in range(threads):
+            self.workers[i].passed = self.workers[i].slept = self.workers[i].starved = 0
+            self.workers[i].arrivals.store(0)
+            self.workers[i].taken[0].store(0)
+            self.workers[i].victim = 0
+        cdef int64_t began = nanoseconds(CLOCK_MONOTONIC)
+        with nogil, parallel(num_threads=threads):
+            self._work(&self.workers[threadid()], began)
+        if self.interrupted.load():
+            raise InterruptedError("The step was interrupted")
+        starved = sum([self.workers[i].starved for i in range(threads)])
+        self.team_size.record(self.elapsed * 1e-9, starved * 1e-9)
+        return [output[:self.current.wanted] for output in self.outputs]
+
+    def interrupt(self):
+        self.interrupted.store(1)
+
+    def profile(self):
+        cdef int i
+        seconds = [self.phase_times[i] * 1e-9 for i in range(self.phase_count)]
+        for i in range(self.phase_count):
+            self.phase_times[i] = 0
+        return seconds
+
+    cdef void _work(self, Worker *worker, int64_t began) noexcept nogil:
+        cdef int64_t now, since = began, running = nanoseconds(CLOCK_THREAD_CPUTIME_ID)
+        cdef uint64_t mode = float_mode()
+        cdef int i
+        set_float_mode(STEP_FLOAT_MODE)
+        worker.size = omp_get_num_threads()  # OpenMP may give fewer than were asked for
+        for i in range(self.phase_count):
+            (<Phase>self.phase_list[i]).run(&self.current, worker)
+            if not wait_for_team(worker):
+                break
+            if worker.index == 0:
+                now = nanoseconds(CLOCK_MONOTONIC)
+                self.phase_times[i] += now - since
+                since = now
+        set_float_mode(mode)
+        running = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - running
+        worker.starved = nanoseconds(CLOCK_MONOTONIC) - began - running - worker.slept
+        if worker.index == 0:
+            self.elapsed = since - began
+
+    cdef void _describe(self, segments) except *:
+        """Check the segments, and lay out their rows: all the wanted ones, then the rest."""
+        cdef int count = 0, wanted = 0, pages = 0
+        for segment in segments:
+            if not len(segment.tokens) or not 0 <= segment.wanted <= len(segment.tokens):
+                raise ValueError(f"{segment.wanted} of {len(segment.tokens)} tokens are wanted")
+            end = segment.position + len(segment.tokens)
+            if segment.position < 0 or end > self.position_limit:
+                raise ValueError(f"Positions {segment.position} to {end} are out of range")
+            count += len(segment.tokens)
+            wanted += segment.wanted
+            pages += (end + PAGE - 1) // PAGE
+        if count > self.plan.rows:
+            raise ValueError(f"A step takes at most {self.plan.rows} tokens, not {count}")
+        self.current.row_count, self.current.wanted = count, wanted
+        self.current.sequence_count = len(segments)
+        self.page_table = bytearray(2 * pages * sizeof(void *))
+
+        cdef uint8_t **table = <uint8_t **>address_of(self.page_table)
+        cdef Sequence *sequence = self.current.sequences
+        cdef int unwanted, wanted_row = 0, unwanted_row = wanted
+        for segment in segments:
+            unwanted = len(segment.tokens) - segment.wanted
+            sequence.runs[0] = Run(unwanted_row, unwanted, segment.position)
+            sequence.runs[1] = Run(wanted_row, segment.wanted, segment.position + unwanted)
+            unwanted_row += unwanted
+            wanted_row += sequence.runs[1].count
+            self._place_tokens(sequence, segment.tokens)
+            table = self._place_state(sequence, segment, table)
+            sequence += 1
+
+    cdef void _place_tokens(self, Sequence *sequence, tokens) except *:
+        cdef int i, unwanted = sequence.runs[0].count
+        cdef int row
+        for i, token in enumerate(tokens):
+            if not 0 <= token < self.token_limit:
+                raise ValueError(f"Token id {token} is outside the vocabulary of {self.token_limit}")
+            row = sequence.runs[i >= unwanted].first_row + (i if i < unwanted else i - unwanted)
+            self.current.rows[row] = Row(token, sequence.runs[0].position + i, sequence)
+
+    cdef uint8_t **_place_state(self, Sequence *sequence, segment, uint8_t **table) except? NULL:
+        layout = self.plan.layout
+        cdef int page, count = (segment.position + len(segment.tokens) + PAGE - 1) // PAGE
+        cdef size_t size
+        sequence.pages[0], sequence.pages[1] = table, table + count
+        if size := layout.page_bytes:
+            for page in range(count):
+                table[page] = address_of(segment.pages[page], size, True)
+        if size := layout.window_page_bytes:
+            for page in range(max(segment.position + 1 - layout.window, 0) // PAGE, count):
+                table[count + page] = address_of(segment.window_pages[page], size, True)
+        if size := layout.recurrent_bytes:
+            sequence.recurrent = address_of(segment.recurrent, size, True)
+        return table + 2 * count
+
+    cdef void _fill(self, inputs) except *:
+        cdef Run run
+        cdef int i, done
+        for buffer, given in zip(self.inputs, inputs, strict=True):
+            done = 0
+            for i in range(2 * self.current.sequence_count):
+                run = self.current.sequences[i // 2].runs[i % 2]
+                buffer[run.first_row:run.first_row + run.count] = given[done:done + run.count]
+                done += run.count

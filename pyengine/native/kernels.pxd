@@ -1,0 +1,86 @@
+from libc.stdint cimport int32_t, uint8_t, uint32_t
+
+
+cdef extern from "kernels.h" nogil:
+    enum:
+        PAGE "PAGE_TOKENS"
+        SPAN "SPAN_TOKENS"
+        QUERY_ROWS
+        LARGEST_HEAD "MAX_HEAD_SIZE"
+        MAX_INPUTS
+        BLOCK_COLUMNS
+
+    struct QuantizedBlock:
+        pass
+
+    struct RowCall:
+        float *out
+        const float *inputs[MAX_INPUTS]
+        void *state
+        int width, position, part, parts
+        int sizes[4]
+        float factors[2]
+
+    ctypedef void (*RowKernel)(const RowCall *call) noexcept nogil
+
+    struct NamedKernel:
+        const char *name
+        RowKernel run
+
+    struct Product:
+        const uint8_t *weights
+        const uint32_t *grid
+        size_t row_bytes
+        int rows, columns, tokens
+        const void **inputs
+        float **outputs
+
+    struct WeightFormat:
+        const char *name
+        int block_values, block_bytes
+        bint quantized
+        void (*multiply)(const Product *, int, const uint8_t *, void *) noexcept nogil
+        RowKernel decode_row
+
+    struct Attention:
+        const float *queries[QUERY_ROWS]
+        int positions[QUERY_ROWS]
+        int rows
+        uint8_t **pages
+        size_t offset
+        int head_size, window
+        float scale, cap
+
+    struct CacheFormat:
+        const char *name
+        size_t (*head_bytes)(int) noexcept nogil
+        RowKernel remember
+        void (*summarize)(const Attention *, int, float *) noexcept nogil
+
+    struct Kernels:
+        const char *target
+        int strip_rows
+        size_t (*multiply_scratch_bytes)(int) noexcept nogil
+        const WeightFormat *weight_formats
+        const CacheFormat *cache_formats
+        const NamedKernel *row_kernels
+        int (*summary_floats)(int) noexcept nogil
+        void (*merge_summary)(float *, const float *, int) noexcept nogil
+        void (*finish_summary)(float *, const float *, int) noexcept nogil
+        bint (*all_finite)(const float *, size_t) noexcept nogil
+        bint (*top_k)(const float *, int, int, int32_t *) noexcept nogil
+
+    const Kernels **runnable_targets "(const Kernels **)runnable_targets"()
+
+
+cdef class Target:
+    cdef const Kernels *kernels
+    cdef dict _row_kernels
+
+    cdef RowKernel row_kernel(self, str name) except NULL
+    cdef const WeightFormat *weight_format(self, str name) except NULL
+    cdef const CacheFormat *cache_format(self, str name) except NULL
+
+
+cdef Target find_target(object name)
+cdef uint8_t *address_of(object memory, size_t least=*, bint writable=*) except? NULL

@@ -1,0 +1,29 @@
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+class WeightType(NamedTuple):
+    block_values: int
+    block_bytes: int
+    quantized: bool
+
+TARGETS: tuple[str, ...]  # what this CPU can run, best first
+TARGET: str  # the one in use
+PAGE_TOKENS: int
+MAX_HEAD_SIZE: int
+CACHE_TYPES: tuple[str, ...]
+WEIGHT_TYPES: dict[str, WeightType]
+
+def quantized_width(columns: int) -> int:
+    """The room, in floats, that this many activations take once quantized."""
+
+def cache_head_bytes(kv_type: str, head_size: int) -> int:
+    """The room that one head's keys and values take in a page."""
+
+def all_finite(values: NDArray[np.float32]) -> bool: ...
+def top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.int32]:
+    """The indices of the k largest, largest first, ties to the lower index.
+
+    Raises FloatingPointError if a logit is NaN or +inf.
+    """

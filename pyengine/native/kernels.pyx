@@ -1,0 +1,108 @@
+"""The kernels of each instruction set that this CPU can run, and the choice among them."""
+
+from cpython.buffer cimport (PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release,
+                             PyObject_GetBuffer)
+
+import os
+from collections import namedtuple
+
+import numpy as np
+
+WeightType = namedtuple("WeightType", "block_values block_bytes quantized")
+
+
+cdef class Target:
+    cdef RowKernel row_kernel(self, str name) except NULL:
+        return self.kernels.row_kernels[<int>self._row_kernels[name]].run
+
+    cdef const WeightFormat *weight_format(self, str name) except NULL:
+        return &self.kernels.weight_formats[<int>_WEIGHT_NUMBERS[name]]
+
+    cdef const CacheFormat *cache_format(self, str name) except NULL:
+        return &self.kernels.cache_formats[<int>CACHE_TYPES.index(name)]
+
+
+cdef Target find_target(object name):
+    if name not in _targets:
+        raise ValueError(
+            f"This CPU cannot run the target {name!r}. "
+            f"Set PYENGINE_ISA to one of {', '.join(_targets)}, or leave it unset."
+        )
+    return _targets[name]
+
+
+cdef uint8_t *address_of(object memory, size_t least=0, bint writable=False) except? NULL:
+    """Valid while the caller keeps `memory` alive and open."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(memory, &view, PyBUF_C_CONTIGUOUS | (PyBUF_WRITABLE if writable else 0))
+    PyBuffer_Release(&view)
+    if <size_t>view.len < least:
+        raise ValueError(f"A buffer of {view.len} bytes was given where {least} are needed")
+    return <uint8_t *>view.buf
+
+
+cdef list _names(const void *table, size_t entry_bytes):
+    """Of a table whose entries begin with a name, and whose last has none."""
+    cdef list names = []
+    while (<const char **>table)[0]:
+        names.append((<const char **>table)[0].decode())
+        table = <const char *>table + entry_bytes
+    return names
+
+
+cdef dict _runnable():
+    cdef const Kernels **offered = runnable_targets()
+    cdef Target target
+    targets = {}
+    while offered[0]:
+        target = Target()
+        target.kernels = offered[0]
+        names = _names(target.kernels.row_kernels, sizeof(NamedKernel))
+        target._row_kernels = {name: number for number, name in enumerate(names)}
+        targets[target.kernels.target.decode()] = target
+        offered += 1
+    return targets
+
+
+cdef dict _targets = _runnable()
+TARGETS = tuple(_targets)
+TARGET = os.environ.get("PYENGINE_ISA") or TARGETS[0]
+cdef const Kernels *_chosen = find_target(TARGET).kernels
+
+PAGE_TOKENS = PAGE
+MAX_HEAD_SIZE = LARGEST_HEAD
+CACHE_TYPES = tuple(_names(_chosen.cache_formats, sizeof(CacheFormat)))
+cdef dict _WEIGHT_NUMBERS = {
+    name: number for number, name in enumerate(_names(_chosen.weight_formats, sizeof(WeightFormat)))
+}
+
+
+cdef object _weight_type(int number):
+    cdef const WeightFormat *entry = &_chosen.weight_formats[number]
+    return WeightType(entry.block_values, entry.block_bytes, entry.quantized)
+
+
+WEIGHT_TYPES = {name: _weight_type(number) for name, number in _WEIGHT_NUMBERS.items()}
+
+
+def quantized_width(columns):
+    return columns // BLOCK_COLUMNS * (sizeof(QuantizedBlock) // sizeof(float))
+
+
+def cache_head_bytes(str kv_type, int head_size):
+    return find_target(TARGET).cache_format(kv_type).head_bytes(head_size)
+
+
+def all_finite(values):
+    values = np.ascontiguousarray(values, np.float32)
+    return _chosen.all_finite(<const float *>address_of(values), values.size)
+
+
+def top_k(logits, k):
+    logits = np.ascontiguousarray(logits, np.float32)
+    indices = np.empty(min(k, logits.size), np.int32)
+    cdef const float *values = <const float *>address_of(logits)
+    cdef int32_t *found = <int32_t *>address_of(indices)
+    if len(indices) and not _chosen.top_k(values, logits.size, len(indices), found):
+        raise FloatingPointError("The logits are not finite")
+    return indices

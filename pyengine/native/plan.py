@@ -1,0 +1,160 @@
+"""A plan: operations in order, with a place for every value and for every layer's state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pyengine.native import kernels
+from pyengine.native.graph import Operation, Value, Weights
+from pyengine.native.schedule import Kind, Schedule, schedule
+from pyengine.native.state import StateLayout
+from pyengine.native.weights import stored_bytes
+
+FLOAT_BYTES = 4
+CACHE_LINE = 64
+
+
+class Place(NamedTuple):
+    """Where a value's rows lie, in bytes. A stride of 0 means one row in each thread's memory."""
+
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    kind: Kind
+    operations: list[Operation]
+
+    @property
+    def name(self) -> str:
+        """The same for the same work in each layer."""
+        if self.kind != Kind.MATMUL:
+            return " ".join(dict.fromkeys(operation.kernel for operation in self.operations))
+        firsts = [operation.weights[0] for operation in self.operations]
+        roles = dict.fromkeys(_role(weights.name) for weights in firsts)
+        return " ".join([*roles, *dict.fromkeys(weights.dtype for weights in firsts)])
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one token reads."""
+        return sum(
+            min(len(matmul.weights), matmul.sizes[0]) * stored_bytes(matmul.weights[0])
+            for matmul in self._matmuls
+        )
+
+    @property
+    def multiplies(self) -> int:
+        """Multiply-adds with weights, for one token."""
+        return sum(matmul.width * matmul.weights[0].shape[1] for matmul in self._matmuls)
+
+    @property
+    def _matmuls(self) -> list[Operation]:
+        return self.operations if self.kind == Kind.MATMUL else []
+
+
+class Plan:
+    """The work behind `outputs`, for up to `rows` tokens a step. No weight is read to make it."""
+
+    def __init__(
+        self,
+        outputs: Sequence[Value],
+        *,
+        inputs: Sequence[Value] = (),
+        kv_type: str = "F16",
+        rows: int = 128,
+    ) -> None:
+        if kv_type not in kernels.CACHE_TYPES:
+            raise ValueError(f"kv_type must be one of {kernels.CACHE_TYPES}, not {kv_type!r}")
+        order = schedule(outputs, inputs)
+        self.rows, self.kv_type = rows, kv_type
+        self.inputs, self.outputs, self.every_row = list(inputs), order.outputs, order.every_row
+        self.phases = [Phase(Kind.of(members[0]), members) for members in order.phases]
+        operations = [operation for members in order.phases for operation in members]
+        self.weights: list[Weights] = list(
+            {id(matrix): matrix for each in operations for matrix in each.weights}.values()
+        )
+        self.layout, self.state_offsets = _lay_out_state(operations, kv_type)
+        self.buffers = _Buffers(order, inputs, rows)
+
+    def place(self, value: Value) -> Place:
+        offset, stride = self.buffers.places[value.operation]
+        return Place(offset + value.offset * FLOAT_BYTES, stride)
+
+    def scratch_bytes(self, rows: int, wanted: int) -> int:
+        """The memory that values take in a step of `rows` tokens, of which `wanted` give output."""
+        places = self.buffers.places
+        tall = {places[operation] for operation in self.every_row if operation in places}
+        shared = sum(p.stride * (rows if p in tall else wanted) for p in set(places.values()))
+        return shared + self.buffers.private_bytes
+
+
+class _Buffers:
+    """Gives each value a place, and hands the place on once its last reader is done."""
+
+    def __init__(self, order: Schedule, inputs: Sequence[Value], rows: int) -> None:
+        self.places: dict[Operation, Place] = {}
+        self.shared_bytes = self.private_bytes = 0
+        self._rows = rows
+        self._free: defaultdict[tuple[int, bool], list[Place]] = defaultdict(list)
+
+        last_phase = {
+            value.operation: index
+            for index, members in enumerate(order.phases)
+            for reader in members
+            for value in reader.values
+        } | {value.operation: len(order.phases) for value in order.outputs}
+        ending: defaultdict[int, list[tuple[tuple[int, bool], Place]]] = defaultdict(list)
+        for value in inputs:
+            self.places[value.operation] = self._take(_stride(value.operation.width), False)
+        for index, members in enumerate(order.phases):
+            for operation in members:
+                shape = (_stride(operation.width), last_phase[operation] == index)
+                self.places[operation] = self._take(*shape)
+                ending[last_phase[operation]].append((shape, self.places[operation]))
+            for shape, place in ending.pop(index, ()):
+                self._free[shape].append(place)
+
+    def _take(self, stride: int, private: bool) -> Place:
+        if free := self._free[stride, private]:
+            return free.pop()
+        if private:
+            self.private_bytes += stride
+            return Place(self.private_bytes - stride, 0)
+        self.shared_bytes += stride * self._rows
+        return Place(self.shared_bytes - stride * self._rows, stride)
+
+
+def _stride(width: int) -> int:
+    """An odd number of cache lines, so that rows do not compete for the same cache sets."""
+    return (-(-width * FLOAT_BYTES // CACHE_LINE) | 1) * CACHE_LINE
+
+
+def _lay_out_state(
+    operations: list[Operation], kv_type: str
+) -> tuple[StateLayout, dict[Operation, int]]:
+    offsets = {}
+    page_bytes = window_page_bytes = longest_window = recurrent_bytes = 0
+    for operation in operations:
+        if operation.state:
+            offsets[operation] = recurrent_bytes
+            recurrent_bytes += operation.state * FLOAT_BYTES
+        elif operation.kernel == "remember":
+            heads, head_size, window = operation.sizes
+            size = heads * kernels.cache_head_bytes(kv_type, head_size)
+            if window:
+                offsets[operation] = window_page_bytes
+                window_page_bytes += size
+                longest_window = max(longest_window, window)
+            else:
+                offsets[operation] = page_bytes
+                page_bytes += size
+    return StateLayout(page_bytes, window_page_bytes, longest_window, recurrent_bytes), offsets
+
+
+def _role(tensor_name: str) -> str:
+    """'attn_q' for 'blk.7.attn_q.weight'."""
+    return tensor_name.removesuffix(".weight").rpartition(".")[2]

@@ -1,0 +1,99 @@
+"""From a graph to phases: runs of operations between which threads must wait for each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from pyengine.native.graph import Operation, Value
+
+
+class Kind(IntEnum):
+    """How threads share a phase. Phases come round in this order; most rounds skip some."""
+
+    ROWS = 0  # by token, so one operation may feed the next without a wait
+    MATMUL = 1  # by rows of the weights
+    RECURRENT = 2  # by parts of the state
+    ATTENTION = 3  # by heads and spans
+
+    @classmethod
+    def of(cls, operation: Operation) -> Kind:
+        if operation.state:
+            return cls.RECURRENT
+        return _KINDS.get(operation.kernel, cls.ROWS)
+
+
+_KINDS = {"matmul": Kind.MATMUL, "attend": Kind.ATTENTION}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    phases: list[list[Operation]]
+    outputs: list[Value]
+    every_row: set[Operation]  # what state depends on; the rest runs only for wanted tokens
+
+
+def schedule(outputs: Sequence[Value], inputs: Sequence[Value]) -> Schedule:
+    given = {value.operation for value in inputs}
+    operations, outputs = _without_repeats(operations_behind(outputs, given), outputs)
+
+    turn_of = dict.fromkeys(given, -1)
+    turns: defaultdict[int, list[Operation]] = defaultdict(list)
+    for operation in operations:
+        kind = Kind.of(operation)
+        latest = max((turn_of[value.operation] for value in operation.values), default=0)
+        ready = max(latest + (kind != Kind.ROWS), 0)
+        turn_of[operation] = ready + (kind - ready) % len(Kind)
+        turns[turn_of[operation]].append(operation)
+
+    phases: list[list[Operation]] = []
+    for turn, members in sorted(turns.items()):
+        shared = turn % len(Kind) in (Kind.ROWS, Kind.MATMUL)
+        phases += [members] if shared else [[member] for member in members]
+
+    every_row = set(given)
+    for operation in reversed(operations):
+        if operation in every_row or operation.state or operation.kernel == "remember":
+            every_row.update([operation], (value.operation for value in operation.values))
+    return Schedule(phases, outputs, every_row)
+
+
+def operations_behind(values: Sequence[Value], given: set[Operation]) -> list[Operation]:
+    """All that `values` depend on, short of `given`, in the order in which they were written."""
+    found = set(given)
+    pending = list(values)
+    while pending:
+        operation = pending.pop().operation
+        if operation not in found:
+            found.add(operation)
+            pending += operation.values
+    return sorted(found - given, key=lambda operation: operation.serial)
+
+
+def _without_repeats(
+    operations: list[Operation], outputs: Sequence[Value]
+) -> tuple[list[Operation], list[Value]]:
+    """Let the matrices that read one value share its quantization."""
+    first: dict[tuple[Value, ...], Operation] = {}
+    renamed: dict[Operation, Operation] = {}
+
+    def current(value: Value) -> Value:
+        if value.operation not in renamed:
+            return value
+        return Value(renamed[value.operation], value.offset, value.width)
+
+    kept = []
+    for original in operations:
+        operation = original
+        if any(value.operation in renamed for value in original.values):
+            inputs = tuple(current(x) if isinstance(x, Value) else x for x in original.inputs)
+            operation = renamed[original] = replace(original, inputs=inputs)
+        if operation.kernel == "quantize":
+            earlier = first.setdefault(tuple(operation.values), operation)
+            if earlier is not operation:
+                renamed[original] = earlier
+                continue
+        kept.append(operation)
+    return kept, [current(value) for value in outputs]

@@ -1,0 +1,67 @@
+"""A matrix's bytes, checked and laid out as the kernels read them."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyengine.errors import UnsupportedModelError
+from pyengine.native.graph import Weights, require
+from pyengine.native.kernels import WEIGHT_TYPES, WeightType
+
+
+class Matrix(NamedTuple):
+    data: NDArray[np.uint8]
+    grid: NDArray[np.uint32]
+    columns: int
+    row_bytes: int
+
+
+def weight_format(weights: Weights) -> WeightType:
+    if weights.dtype not in WEIGHT_TYPES:
+        raise UnsupportedModelError(
+            f"{weights.name} has type {weights.dtype}. Supported: {', '.join(WEIGHT_TYPES)}."
+        )
+    return WEIGHT_TYPES[weights.dtype]
+
+
+def stored_columns(weights: Weights) -> int:
+    """The columns that the kernel reads: whole blocks, for which odd float rows are padded."""
+    kind, columns = weight_format(weights), weights.shape[1]
+    missing = -columns % kind.block_values
+    require(not (missing and kind.quantized), f"rows of {weights.name} end inside a block")
+    return columns + missing
+
+
+def stored_bytes(weights: Weights) -> int:
+    kind = weight_format(weights)
+    return weights.shape[0] * weights.shape[1] * kind.block_bytes // kind.block_values
+
+
+def bind(weights: Weights) -> Matrix:
+    kind, data, columns = weight_format(weights), weights.data, stored_columns(weights)
+    require(data.nbytes == stored_bytes(weights), f"{weights.name} has {data.nbytes} bytes")
+    row_bytes = columns // kind.block_values * kind.block_bytes
+    if columns != weights.shape[1]:
+        rows = data.reshape(weights.shape[0], -1)
+        data = np.pad(rows, ((0, 0), (0, row_bytes - rows.shape[1])))
+    return Matrix(data, _grid(weights.dtype), columns, row_bytes)
+
+
+@cache
+def _grid(dtype: str) -> NDArray[np.uint32]:
+    """The codebook of a format that has one, as csrc/formats/grids.h describes it."""
+    if not dtype.startswith(("IQ1", "IQ2", "IQ3")):
+        return np.zeros(0, np.uint32)
+    import gguf
+
+    source = getattr(gguf.quants, dtype)
+    source.init_grid()
+    magnitudes = np.resize(source.grid_map, 8)
+    levels = np.concatenate([64 + magnitudes, 64 - magnitudes])
+    ranks = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
+    entries = ranks[:, :4] | ranks[:, 4:] << 4 if ranks.shape[1] == 8 else ranks
+    return np.concatenate([levels, entries.ravel()]).astype(np.uint8).view(np.uint32)
