@@ -34,6 +34,7 @@ QUANTIZE_TYPES = tuple(RECIPES)
 NARROW_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 # Tensors of two dimensions that are small or delicate, or that are not multiplied by.
 NOT_A_MATRIX = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|conv1d|\.conv\.")
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 NEVER_QUANTIZED = "per_layer_model_proj.weight"
 
 
@@ -71,7 +72,7 @@ class Mix:
         self.recipe, self.layers = recipe, network.layers
         self.queries_per_value = heads // kv_heads if kv_heads else 0
         self.eight_experts = setting("expert_count", 0) == 8
-        self.head = "output.weight" if "output.weight" in network.tensors else "token_embd.weight"
+        self.head_names = ("output.weight",) if "output.weight" in network.tensors else EMBEDDINGS
         places = map(place_of, network.tensors)
         self.value_layers = sorted({layer for layer, role in places if role == "attn_v"})
 
@@ -79,7 +80,7 @@ class Mix:
         wanted = self.recipe.base
         if DTYPES[wanted].block_values == 1:
             return wanted
-        if tensor.name != self.head:
+        if tensor.name not in self.head_names:
             wanted = self.layer_type(*place_of(tensor.name))
         elif wanted != "Q8_0":
             wanted = "Q6_K"

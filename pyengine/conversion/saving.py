@@ -55,7 +55,7 @@ def convert(
         checkpoint = as_language_model(source)
         return save(
             describe(checkpoint, overrides=overrides, lora=lora),
-            load_tokenizer(checkpoint if tokenizer is None else tokenizer, eos=eos),
+            load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint),
             checkpoint,
             out,
             quantize=quantize,

@@ -35,7 +35,9 @@ def gguf_layout(
         as_read = all(each.source.mapped for each in recodings if is_matrix(each.source))
         if not as_read or FILE_TYPE not in metadata:
             metadata[FILE_TYPE] = FILE_TYPES[commonest]
-    header = gguf_header(metadata, [recoding.result for recoding in recodings])
+    header = gguf_header(
+        dict(sorted(metadata.items())), [recoding.result for recoding in recodings]
+    )
     return Layout(header, recodings, ALIGNMENT, {})
 
 
