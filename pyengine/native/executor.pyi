@@ -4,6 +4,8 @@ from pyengine.native.graph import Floats
 from pyengine.native.plan import Plan
 from pyengine.native.state import Segment
 
+HAS_OPENMP: bool
+
 class Executor:
     """Runs a plan. It keeps the weights' memory alive and holds no state of any sequence."""
 

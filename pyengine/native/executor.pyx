@@ -80,7 +80,9 @@ cdef class Executor:
 
     cdef void _bind_phases(self) except *:
         cdef int i
-        self.phases = [_PHASES[each.kind](self.binder, each.operations) for each in self.plan.phases]
+        self.phases = [
+            _PHASES[each.kind](self.binder, each.operations) for each in self.plan.phases
+        ]
         self.phase_count = len(self.phases)
         self.phase_list = <PyObject **>self.binder.allocate(self.phase_count * sizeof(void *))
         self.phase_times = <int64_t *>self.binder.allocate(self.phase_count * sizeof(int64_t))
@@ -193,7 +195,7 @@ cdef class Executor:
         cdef int row
         for i, token in enumerate(tokens):
             if not 0 <= token < self.token_limit:
-                raise ValueError(f"Token id {token} is outside the vocabulary of {self.token_limit}")
+                raise ValueError(f"Token id {token} is not between 0 and {self.token_limit - 1}")
             row = sequence.runs[i >= unwanted].first_row + (i if i < unwanted else i - unwanted)
             self.current.rows[row] = Row(token, sequence.runs[0].position + i, sequence)
 
