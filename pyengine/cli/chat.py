@@ -65,6 +65,8 @@ class Chat:
                 terminal.note("The conversation is forgotten.")
             case ("save", str(name)):
                 self._save(Path(name).expanduser())
+            case ("save", None):
+                raise ValueError("/save needs the name of a file")
             case ("help", None):
                 terminal.table(_HELP, "<<")
             case ("exit" | "quit", None):

@@ -10,7 +10,7 @@ from pyengine.cli import terminal
 
 Message = dict[str, Any]
 
-_ENDINGS = {"length": "; cut off at the token limit", "cancelled": "; stopped"}
+_ENDINGS = {"length": "; cut off", "cancelled": "; stopped"}
 
 
 def conversation(system: str | None, turns: list[Message]) -> list[Message]:
@@ -54,9 +54,11 @@ def _pieces(stream: pyengine.Stream) -> Iterator[tuple[TextIO, str, str]]:
 def show_statistics(reply: pyengine.Reply) -> None:
     usage, timings = reply.usage, reply.timings
     cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
-    terminal.note(
-        f"prompt: {usage.prompt_tokens} tokens{cached}, "
-        f"{timings.prefill_tokens_per_second:.0f} tokens/s; "
-        f"reply: {usage.completion_tokens} tokens, "
-        f"{timings.decode_tokens_per_second:.1f} tokens/s{_ENDINGS.get(reply.finish_reason, '')}"
-    )
+    prompt = f"{usage.prompt_tokens} tokens{cached}{_speed(timings.prefill_tokens_per_second)}"
+    answer = f"{usage.completion_tokens} tokens{_speed(timings.decode_tokens_per_second)}"
+    terminal.note(f"prompt: {prompt}; reply: {answer}{_ENDINGS.get(reply.finish_reason, '')}")
+
+
+def _speed(tokens_per_second: float) -> str:
+    """A reply that came in one step has no speed."""
+    return f", {tokens_per_second:.1f} tokens/s" if tokens_per_second else ""

@@ -1,0 +1,164 @@
+"""Each command's result, against the Python API's, and each kind of mistake."""
+
+import dataclasses
+import json
+import math
+import re
+import socket
+
+import pytest
+
+import pyengine
+from pyengine.cli import COMMANDS, loading
+
+SHORT = ["--threads", 1, "--seed", 1, "--max-tokens", 12]
+TEXT = "The sky is blue because the air scatters light.\nSunsets are red.\n" * 3
+
+
+def figures(out):
+    return {name: float(value) for name, value in map(str.split, out.splitlines())}
+
+
+def test_run_prints_the_reply_and_keeps_statistics_apart(command, model):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why so?"}]
+    reply = model.chat(messages, seed=1, max_tokens=12, top_k=5)
+    status, out, err = command("run", "--system", "Be brief.", *SHORT, "--top-k", 5, "Why", "so?")
+    assert (status, out) == (0, reply.text + "\n")
+    assert re.fullmatch(rf"prompt: {reply.usage.prompt_tokens} tokens.*reply: 12 tokens.*\n", err)
+
+
+def test_raw_skips_the_template(command, model):
+    reply = model.generate("Once", seed=1, max_tokens=12)
+    assert command("run", "--raw", "-q", *SHORT, "Once") == (0, reply.text + "\n", "")
+
+
+def test_structured_options_come_from_files_as_users_save_them(command, tmp_path):
+    (tmp_path / "s.json").write_bytes('[\r\n"né"\r\n]'.encode("utf-8-sig"))
+    assert command("run", "--schema", f"@{tmp_path}/s.json", "hi")[:2] == (0, "né\n")
+
+
+def test_tool_calls_and_logprobs_are_shown(command):
+    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = json.dumps([{"type": "function", "function": {"name": "f", "parameters": nothing}}])
+    _, out, _ = command(
+        "run", "--tools", tools, "--tool-choice=f", "--no-parallel-tool-calls", "hi"
+    )
+    assert json.loads(out)["function"] == {"name": "f", "arguments": "{}"}
+    assert command("run", "-q", *SHORT, "--logprobs", 0, "hi")[2].count("\n") == 12
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help(command, name):
+    status, out, _ = command(name, "--help")
+    assert status == 0 and out.startswith(f"usage: pyengine {name}")
+    if name in ("run", "chat", "serve"):
+        assert all(f"--{option.replace('_', '-')}" in out for option in pyengine.OPTIONS)
+
+
+def test_info(command, folder):
+    info = pyengine.inspect(folder, context_length=128)
+    _, out, _ = command("info", folder, "--json", "--context-length", 128)
+    assert json.loads(out) == dataclasses.asdict(info)
+    _, out, _ = command("info")
+    for pattern in ["architecture +llama", "F32", r"memory .* MB", info.target, r"threads +\d"]:
+        assert re.search(pattern, out)
+
+
+def test_bench(command):
+    sizes = ["--prompt-tokens", 40, "--reply-tokens", 8, "--repeats", 1]
+    status, out, _ = command("bench", "--threads", 1, *sizes, "--profile")
+    assert status == 0
+    assert re.search(r"prefill +40 tokens +[\d.]+ tokens/s\ndecode +8 tokens .* GB/s", out)
+    assert sum(map(float, re.findall(r"([\d.]+)%", out))) == pytest.approx(200, abs=1)
+
+
+def test_convert_and_compare(command, folder, model, tmp_path):
+    out, text = tmp_path / "small.gguf", tmp_path / "text.txt"
+    text.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert command("convert", folder, out, "--quantize", "q4_0")[0] == 0
+    assert "--force" in command("convert", folder, out)[2]
+    with pyengine.load(out, threads=1) as small:
+        assert "Q4_0" in small.info.tensor_types
+        score = small.score(TEXT, against=model)
+    expected = {"tokens": len(score.tokens), "perplexity": score.perplexity, "KL": score.kl}
+    printed = figures(command("perplexity", "-m", out, text, "--against", folder)[1])
+    assert printed == pytest.approx(expected, rel=1e-3)
+
+
+def test_perplexity_scores_each_token_of_a_long_text_once(command, model, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    tokens = model.tokenize(TEXT)
+    windows = [tokens[start : start + 32] for start in range(0, len(tokens) - 1, 31)]
+    logprobs = [value for window in windows for value in model.score(window).logprobs]
+    printed = figures(command("perplexity", tmp_path / "text.txt", "--context-length", 32)[1])
+    mean = sum(logprobs) / len(logprobs)
+    assert printed == pytest.approx({"tokens": len(tokens) - 1, "perplexity": math.exp(-mean)})
+
+
+def test_the_default_model_is_converted_once(command, folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYENGINE_MODEL")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(loading, "DEFAULT_MODEL", str(folder))
+    first = command("run", "-q", *SHORT, "hi")
+    [kept] = (tmp_path / "pyengine").iterdir()
+    assert str(kept) in first[2] and "Q8_0" in pyengine.inspect(kept).tensor_types
+    monkeypatch.setattr(pyengine, "convert", lambda *_, **__: pytest.fail("converted again"))
+    assert command("run", "-q", *SHORT, "hi") == (0, first[1], "")
+
+
+@pytest.fixture(scope="module")
+def mistakes(folder, tmp_path_factory):
+    files = tmp_path_factory.mktemp("mistakes")
+    whole = pyengine.convert(folder, files / "whole.gguf").read_bytes()
+    (files / "cut.gguf").write_bytes(whole[:-1000])
+    (files / "page.gguf").write_text("<!DOCTYPE html><html></html>")
+    (files / "latin.txt").write_bytes(b"caf\xe9 au lait")
+    (files / "huge.txt").write_text("a" * (2**22 + 1))
+    (files / "empty.txt").touch()
+    return files
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ("run -m missing.gguf hi", 1, "missing.gguf"),
+        ("run -m cut.gguf hi", 1, "incomplete"),
+        ("info page.gguf", 1, "HTML"),
+        ("run --context-length 16 " + "word " * 20, 1, r"\d+ tokens.* 16"),
+        ("run", 1, "no prompt"),
+        ("run --temperature -1 hi", 2, "--temperature.* at least 0"),
+        ("run --temperature nan hi", 2, "--temperature"),
+        ("run --temprature 1 hi", 2, "--temprature"),
+        ("run --threads 0 hi", 2, "--threads"),
+        ("run --schema { hi", 2, "--schema.* JSON"),
+        ("run --raw --system x hi", 2, "--raw"),
+        ("run --quantize Q9 hi", 1, "Q9"),
+        ("run --memory-limit lots hi", 1, "lots"),
+        ("rnu", 2, "rnu"),
+        ("", 2, "COMMAND"),
+        ("bench --prompt-tokens 300000", 1, "context"),
+        ("perplexity missing.txt", 1, "missing.txt"),
+        ("perplexity latin.txt", 1, "latin.txt is not UTF-8"),
+        ("perplexity huge.txt", 1, "limit"),
+        ("perplexity empty.txt", 1, "too short"),
+        ("serve --port 70000", 1, "port"),
+    ],
+)
+def test_a_mistake_is_one_line(command, mistakes, monkeypatch, line, status, cause):
+    monkeypatch.chdir(mistakes)
+    result = command(*line.split())
+    assert result[0] == status
+    assert re.fullmatch(f"pyengine: .*{cause}.*\n", result[2])
+
+
+def test_serve_refuses_another_address_before_making_a_socket(command, monkeypatch):
+    monkeypatch.delenv("PYENGINE_API_KEY", raising=False)
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it tried to bind"))
+    status, _, err = command("serve", "--host", "0.0.0.0")
+    assert status == 1 and "--api-key" in err
+
+
+def test_serve_names_a_port_in_use(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = command("serve", "--port", taken.getsockname()[1])
+    assert status == 1 and "in use" in err

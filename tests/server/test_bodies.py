@@ -1,0 +1,144 @@
+"""A parameter is honoured or refused by name, and no input gives a 500."""
+
+import json
+import random
+
+import pytest
+from support.frontends import fetch, serving
+
+import pyengine
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
+VALID = {
+    CHAT: {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2},
+    TEXT: {"prompt": "hi", "max_tokens": 2},
+    RESPONSES: {"input": "hi", "max_output_tokens": 2},
+    EMBEDDINGS: {"input": "hi"},
+}
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "named"),
+    [
+        (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"temperature": float("nan")}, "temperature"),
+        (CHAT, {"top_p": 1.5}, "top_p"),
+        (CHAT, {"n": 0}, "n"),
+        (CHAT, {"n": 10**9}, "limit"),
+        (CHAT, {"store": True}, "store"),
+        (CHAT, {"max_completion_tokens": 3}, "max_tokens"),
+        (CHAT, {"top_logprobs": 2}, "logprobs"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"logit_bias": {"288": 1}}, "288"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "usr", "content": "hi"}]}, "usr"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "schema"),
+        (CHAT, {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        (CHAT, {"tool_choice": "required"}, "tools"),
+        (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "a.png"}}])}, "image"),
+        (CHAT, {"chat_template": "template.jinja"}, "chat_template"),
+        (CHAT, {"lora": "adapter.gguf"}, "lora"),
+        (CHAT, {"schema": "schema.json"}, "schema"),
+        (CHAT, {"schema": {"$ref": "other.json"}}, "other.json"),
+        (TEXT, {"prompt": [-1]}, "-1"),
+        (TEXT, {"prompt": [2**40]}, str(2**40)),
+        (TEXT, {"prompt": []}, "prompt"),
+        (TEXT, {"suffix": "end"}, "suffix"),
+        (TEXT, {"best_of": 2}, "best_of"),
+        (TEXT, {"echo": True, "logprobs": 0}, "echo"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
+        (RESPONSES, {"input": user([{"type": "input_file", "file_url": "a.pdf"}])}, "input"),
+        (EMBEDDINGS, {"dimensions": 8}, "dimensions"),
+        (EMBEDDINGS, {"input": ["a"] * 2049}, "2048"),
+        (EMBEDDINGS, {"temperature": 1}, "temperature"),
+    ],
+)
+def test_refusals_name_the_cause(url, path, change, named):
+    status, answer = fetch(url, path, VALID[path] | change)
+    assert status == 400
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+    assert named in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 10**5, b'{"input": "\\ud800"}']
+)
+def test_what_is_no_json_object_is_refused(url, body):
+    assert {fetch(url, path, body)[0] for path in VALID} == {400}
+
+
+def test_nulls_and_a_byte_order_mark_change_nothing(url):
+    plain = VALID[CHAT] | {"seed": 0}
+    saved = json.dumps(plain | dict.fromkeys(["n", "stop", "tools", "audio"])).encode("utf-8-sig")
+    assert fetch(url, CHAT, saved)[1]["choices"] == fetch(url, CHAT, plain)[1]["choices"]
+
+
+def test_unknown_routes_and_methods_answer_in_the_same_shape(url):
+    assert fetch(url, "/v1/files")[1]["error"]["message"] == "Not Found"
+    assert fetch(url, CHAT)[0] == 405
+
+
+def test_the_servers_defaults_yield_to_a_request(model):
+    with serving(model, defaults={"max_tokens": 3, "ignore_eos": True, "overflow": "trim"}) as url:
+        for path, body, tokens in [(TEXT, {"prompt": "hi"}, 3), (CHAT, VALID[CHAT], 2)]:
+            assert fetch(url, path, body)[1]["usage"]["completion_tokens"] == tokens
+
+
+def test_no_value_in_any_place_gives_a_500(url):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    function = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+    messages = [
+        *user([{"type": "text", "text": "hi"}]),
+        {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "done"},
+    ]
+    tools = {
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+    }
+    items = [
+        *user("hi"),
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "done"},
+    ]
+    unset = dict.fromkeys(pyengine.OPTIONS)
+    bodies = [
+        (CHAT, VALID[CHAT] | {"messages": messages} | tools),
+        (CHAT, unset | VALID[CHAT] | {"schema": {"type": "object", "properties": {"a": {}}}}),
+        (TEXT, unset | VALID[TEXT] | {"prompt": [[5, 6]]}),
+        (
+            RESPONSES,
+            VALID[RESPONSES] | {"input": items, "tools": [{"type": "function", **function}]},
+        ),
+        (EMBEDDINGS, {"input": [[5, 6]], "dimensions": 64}),
+    ]
+    odd = [None, True, -1, 10**30, 1e400, "", "\0", [], [[]], [None], {}, {"a": []}, {"1": 1e400}]
+    generator = random.Random(0)
+    for path, body in bodies:
+        for place in places(body):
+            for value in generator.sample(odd, 3) if "max_" not in place[0] else [-1, ""]:
+                status, answer = fetch(url, path, replaced(body, place, value))
+                assert status in (200, 400), (path, place, value, answer)
+
+
+def places(value, path=()):
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        yield (*path, key)
+        yield from places(value[key], (*path, key))
+
+
+def replaced(value, place, new):
+    if not place:
+        return new
+    copy = value.copy()
+    copy[place[0]] = replaced(value[place[0]], place[1:], new)
+    return copy
