@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support.containers import read_hub, torch_bytes, write_gpt2_ggml, write_llama_ggml, written
 from support.megatron import (
+    HASH,
     megatron_model,
     rank_members,
     stacked,
@@ -69,7 +70,7 @@ def saved_by_torch_distributed(arrays, scratch):
         shards = list(torch.from_numpy(array).split(1 if "layers" in name else 20_000))
         offsets = [(i * len(shards[0]), *[0] * (array.ndim - 1)) for i in range(len(shards))]
         state[name] = LocalShardsWrapper(shards, offsets)
-        state[name]._storage_meta.size = torch.Size(array.shape)
+        state[name].size = partial(torch.Size, array.shape)  # it assumes shards of columns
     writer = checkpoint.FileSystemWriter(
         scratch / "model_weights", sync_files=False, thread_count=2
     )
@@ -154,6 +155,55 @@ def test_a_tiny_gpt2_as_legacy_ggml(tiny, tmp_path, early):
     assert_same_model(write_gpt2_ggml(tmp_path / "m", tiny["gpt2"], early=early), tiny["gpt2"])
 
 
+LLAMA_3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "config"),
+    [
+        ("llama", {"rotary_percentage": 0.5}, {"partial_rotary_factor": 0.5}),
+        (
+            "llama",
+            {"seq_len_interpolation_factor": 4},
+            {"rope_scaling": {"type": "linear", "factor": 4}},
+        ),
+        (
+            "llama",
+            {"scale_positional_embedding": True},
+            {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 8192}},
+        ),
+        ("llama", {"window_size": [3, 0]}, {"model_type": "mistral", "sliding_window": 4}),
+        ("gpt2", {"openai_gelu": False}, {"activation_function": "gelu"}),
+    ],
+)
+def test_megatrons_settings_take_effect(tiny, tmp_path, family, settings, config):
+    usual, arrays, tokenizer = megatron_model(tiny[family])
+    path = write_nemo(tmp_path / "m", usual | settings, zarr_members(arrays) | tokenizer)
+    found = logits(path)
+    assert np.array_equal(
+        found, logits(tiny_model(family, tmp_path / "hub", head_dim=None, **config))
+    )
+    assert not np.array_equal(found, original_logits(tiny[family]))
+
+
+@pytest.mark.oracle
+def test_a_nemo_archive_generates_with_its_sentencepiece_model(tiny, tmp_path):
+    import sentencepiece
+
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([TEXT]), model_writer=trained, model_type="bpe", vocab_size=40
+    )
+    settings, arrays, _ = megatron_model(tiny["llama"])
+    settings["tokenizer"] = {"library": "sentencepiece", "model": f"nemo:{HASH}_pieces.model"}
+    members = zarr_members(arrays) | {f"{HASH}_pieces.model": trained.getvalue()}
+    expected = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    with pyengine.load(write_nemo(tmp_path / "m", settings, members), threads=1) as model:
+        assert model.tokenize(TEXT) == expected.encode(TEXT, add_bos=True)
+        assert model.logits([1]).shape == (1, 40)
+        assert len(model.generate(TEXT, max_tokens=5, ignore_eos=True).tokens) == 5
+
+
 def test_a_checkpoint_with_replaced_tensors_loads(tiny, tmp_path):
     other = tiny_model("llama", tmp_path, seed=1, head_dim=None)
     state = pyengine.open_checkpoint(other).state_dict()
@@ -199,10 +249,10 @@ def test_gpt2_as_legacy_ggml_here_and_in_ctransformers(scratch):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("magic", "version", "dtype"),
-    [*((*each, "F16") for each in LLAMA_FORMATS), ("ggjt", 3, "Q8_0")],
+    [*((*each, "F16") for each in LLAMA_FORMATS[1:]), ("ggjt", 3, "Q8_0")],
 )
 def test_ctransformers_agrees_on_a_legacy_llama(tmp_path, magic, version, dtype):
-    # It knows no grouped queries, only the depths of real models, and its own rule for the FFN.
+    # It reads no unversioned files, and needs ungrouped heads and the proportions of a real model.
     shape = {"num_key_value_heads": 4, "num_hidden_layers": 26, "intermediate_size": 192}
     folder = tiny_model("llama", tmp_path, head_dim=None, **shape)
     path = write_llama_ggml(tmp_path / "m", folder, magic, version, dtype)
