@@ -90,6 +90,9 @@ struct Kernels {
     void (*finish_summary)(float *out, const float *total, int head_size);
     bool (*all_finite)(const float *values, size_t count);
     bool (*top_k)(const float *values, int count, int k, int32_t *indices);
+    int32_t (*read_streams)(const uint8_t *data, size_t bytes, int streams);
+    double (*multiply_bytes)(int rounds);
+    double (*multiply_floats)(int rounds);
 };
 
 // The targets that this CPU can run, best first, then a null.

@@ -69,6 +69,9 @@ cdef extern from "kernels.h" nogil:
         void (*finish_summary)(float *, const float *, int) noexcept nogil
         bint (*all_finite)(const float *, size_t) noexcept nogil
         bint (*top_k)(const float *, int, int, int32_t *) noexcept nogil
+        int32_t (*read_streams)(const uint8_t *, size_t, int) noexcept nogil
+        double (*multiply_bytes)(int) noexcept nogil
+        double (*multiply_floats)(int) noexcept nogil
 
     const Kernels **runnable_targets "(const Kernels **)runnable_targets"()
 

@@ -27,3 +27,9 @@ def top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.int32]:
 
     Raises FloatingPointError if a logit is NaN or +inf.
     """
+
+def read_streams(data: NDArray[np.uint8], streams: int) -> int:
+    """Read every cache line, without the GIL. Returns the number of bytes."""
+
+def multiply_idly(floats: bool, rounds: int) -> float:
+    """Multiply in float32 or int8, without the GIL. Returns the number of multiply-adds."""

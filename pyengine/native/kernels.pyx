@@ -106,3 +106,18 @@ def top_k(logits, k):
     if len(indices) and not _chosen.top_k(values, logits.size, len(indices), found):
         raise FloatingPointError("The logits are not finite")
     return indices
+
+
+def read_streams(data, int streams):
+    cdef const uint8_t *start = address_of(data)
+    cdef size_t size = data.nbytes
+    with nogil:
+        _chosen.read_streams(start, size, streams)
+    return size
+
+
+def multiply_idly(bint floats, int rounds):
+    cdef double count
+    with nogil:
+        count = _chosen.multiply_floats(rounds) if floats else _chosen.multiply_bytes(rounds)
+    return count
