@@ -19,6 +19,7 @@ from pyengine.errors import ModelFileError
 MOST_EXPANSION, SPARE_BYTES = 100, 2**26
 COPIED_AT_ONCE = 2**20
 MOST_TAR_PADDING = 2**20
+LONGEST_LINE = 256
 ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
 
 
@@ -37,6 +38,14 @@ class RegionReader(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = max(0, (0, self._position, len(self._view))[whence] + offset)
+        return self._position
+
+    def readline(self, size: int | None = -1) -> bytes:
+        """The inherited one reads a byte at a time. Only a pickle's names come as lines."""
+        ahead = bytes(self._view[self._position : self._position + LONGEST_LINE])
+        return self.read(ahead.find(b"\n") + 1 or LONGEST_LINE)
+
+    def tell(self) -> int:
         return self._position
 
     def seekable(self) -> bool:

@@ -42,7 +42,7 @@ MOST_NAME_BYTES = 2**24  # in all: a pickle can refer to one list any number of 
 def read_torch(path: Path, file: MappedFile) -> Checkpoint:
     metadata, tensors, files = read_saved(file.whole)
     return Checkpoint(
-        path.stem, "PyTorch", "hub", metadata, tensors, tuple({file: 0} | dict.fromkeys(files))
+        path.stem, "PyTorch", "hub", metadata, tensors, tuple(dict.fromkeys([file, *files]))
     )
 
 
