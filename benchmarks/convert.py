@@ -2,12 +2,13 @@
 
     python -m benchmarks.convert MODEL-F16.gguf [--types Q4_0 Q4_K_M] [--threads N] [--tokens 0]
 
-Each conversion runs in a fresh process, and its time includes that process's start. The peers are
-the quantizer in llama-cpp-python, timed without the start, and llama-quantize if it is on PATH.
-llama.cpp runs both files for the KL. All types of a 135M model take about two minutes.
+`pyengine.convert` is timed against the quantizer inside llama-cpp-python, and the command, with
+Python's start, against llama-quantize if that is on PATH. llama.cpp runs both files for the KL.
+All types of a 135M model take under two minutes.
 """
 
 import argparse
+import logging
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from pyengine import convert
 from pyengine.conversion.recipes import RECIPES
 from pyengine.runtime.threads import default_threads
 
@@ -43,22 +46,38 @@ def run(*command: object) -> tuple[float, float]:
     return time.perf_counter() - start, peak
 
 
-def peer_seconds(source: Path, out: Path, quantize: str, threads: int) -> list[float]:
+def time_commands(source: Path, out: Path, quantize: str, threads: int) -> str:
+    flags = ("--quantize", quantize, "--threads", threads)
+    seconds, megabytes = run(sys.executable, "-m", "pyengine", "convert", source, out, *flags)
+    out.unlink()
+    report = f"{megabytes:.0f} MB private, command {seconds:.2f} s"
+    if program := shutil.which("llama-quantize"):
+        report += against(seconds, run(program, source, out, quantize, threads)[0], 2)
+        out.unlink()
+    return report
+
+
+def time_calls(source: Path, ours: Path, theirs: Path, quantize: str, threads: int) -> str:
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.nthread = RECIPES[quantize].file_type, threads
     start = time.perf_counter()
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(out), options):
+    convert(source, ours, quantize=quantize, threads=threads)
+    middle = time.perf_counter()
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(theirs), options):
         raise SystemExit(f"llama.cpp cannot quantize {source}; give an F16 or BF16 GGUF file.")
-    seconds = [time.perf_counter() - start]
-    if program := shutil.which("llama-quantize"):
-        out.unlink()
-        seconds.append(run(program, source, out, quantize, threads)[0])
-    return seconds
+    seconds, peer = middle - start, time.perf_counter() - middle
+    return f"call {seconds:.2f} s{against(seconds, peer, 2)}"
+
+
+def against(ours: float, theirs: float, digits: int) -> str:
+    return f" against {theirs:.{digits}f}" + (f" ({ours / theirs:.3f}x)" if theirs else "")
 
 
 def log_probabilities(path: Path, tokens: int, threads: int) -> NDArray[np.float32]:
-    team = {"n_threads": threads, "n_threads_batch": threads}
-    model = llama_cpp.Llama(str(path), n_ctx=WINDOW, logits_all=True, verbose=False, **team)
+    model: Any = llama_cpp.Llama(
+        str(path), n_ctx=WINDOW, n_threads_batch=threads, logits_all=True, verbose=False
+    )
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # a model resets it
     rows = []
     for passage in PASSAGES[: -(-tokens // WINDOW)]:
         model.reset()
@@ -76,24 +95,20 @@ def divergence(original: NDArray[np.float32], other: NDArray[np.float32]) -> flo
 def compare(source: Path, types: Sequence[str], threads: int, tokens: int, folder: Path) -> None:
     ours, theirs = folder / "ours.gguf", folder / "theirs.gguf"
     original = log_probabilities(source, tokens, threads) if tokens else None
-    print("Targets: time at most 1.00x the faster peer, under 500 MB, KL at most 1.05x.")
+    print("Targets: under 500 MB, times at most 1x, the same size, KL at most 1.05x.")
     for quantize in types:
-        flags = ("--quantize", quantize, "--threads", threads)
-        seconds, megabytes = run(sys.executable, "-m", "pyengine", "convert", source, ours, *flags)
-        peers = peer_seconds(source, theirs, quantize, threads)
-        line = (
-            f"{quantize:7} {seconds:6.2f} s against {' and '.join(f'{s:.2f}' for s in peers)} s "
-            f"({seconds / min(peers):.2f}x), {megabytes:.0f} MB private, "
-            f"size {ours.stat().st_size / theirs.stat().st_size:.4f}x"
-        )
+        figures = [
+            time_commands(source, ours, quantize, threads),
+            time_calls(source, ours, theirs, quantize, threads),
+            f"size {ours.stat().st_size / theirs.stat().st_size:.4f}x",
+        ]
         if original is not None:
             mine, peer = (
                 divergence(original, log_probabilities(path, tokens, threads))
                 for path in (ours, theirs)
             )
-            line += f", KL {mine:.5f} against {peer:.5f}"
-            line += f" ({mine / peer:.3f}x)" if peer else ""
-        print(line, flush=True)
+            figures.append(f"KL {mine:.5f}{against(mine, peer, 5)}")
+        print(f"{quantize:7}", ", ".join(figures), flush=True)
         ours.unlink()
         theirs.unlink()
 
@@ -105,7 +120,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--tokens", type=int, default=1024, help="for the KL; 0 skips it")
     args = parser.parse_args()
-    llama_cpp._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         compare(args.model, args.types, args.threads, args.tokens, Path(folder))
 

@@ -1,5 +1,6 @@
 """Writing a model out: one that is loaded, or one from any source."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from copy import copy
@@ -21,6 +22,8 @@ from pyengine.conversion.to_gguf import gguf_layout
 from pyengine.conversion.to_hub import hub_layout
 from pyengine.runtime.threads import default_threads
 from pyengine.text import EndTokens, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def convert(
@@ -89,6 +92,11 @@ def save(
     lay_out = hub_layout if path.suffix.lower() == ".safetensors" else gguf_layout
     layout = lay_out(network, tokenizer, checkpoint, recipe)
     companions = new_companions(path.parent, layout.companions)
+    if network.assumed:
+        guesses = ", ".join(sorted(network.assumed))
+        log.warning(
+            "%s will state these guesses as facts; overrides can set them: %s", path, guesses
+        )
     with replacing(path) as stream:
         write_weights(stream, layout, threads, progress)
         checkpoint.verify()  # or the file could hold parts of two models

@@ -1,5 +1,6 @@
 """A network, its tokenizer and its recommended sampling as the contents of a GGUF file."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ def gguf_layout(
         Recoding(tensor.renamed(name), types.get(name) or kept_type(tensor))
         for name, tensor in network.tensors.items()
     ]
-    metadata = {"general.name": checkpoint.name} | with_tokenizer(network, tokenizer)
+    metadata: dict[str, Any] = {"general.name": name_of(network, tokenizer, checkpoint)}
+    metadata |= with_tokenizer(network, tokenizer)
     metadata |= sampling_keys(checkpoint) | {"general.quantization_version": 2}
     if recipe:
         metadata[FILE_TYPE] = recipe.file_type
@@ -45,6 +47,13 @@ def kept_type(tensor: Tensor) -> str:
     """llama.cpp runs matrices of many types, and everything else as F32 only."""
     runnable = tensor.quantized or tensor.dtype in ("F16", "BF16")
     return tensor.dtype if runnable and is_matrix(tensor) else "F32"
+
+
+def name_of(network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint) -> str:
+    """Only its name tells a reader that a Phi-3's added tokens swallow the space after them."""
+    swallows = network.architecture == "phi3" and tokenizer.vocabulary.strips_right
+    is_named = re.search("phi-?3", checkpoint.name.lower())
+    return f"{checkpoint.name} (Phi-3)" if swallows and not is_named else checkpoint.name
 
 
 def with_tokenizer(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:

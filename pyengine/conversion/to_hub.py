@@ -32,6 +32,9 @@ def hub_layout(
         "tokenizer.json": tokenizer_description(tokenizer.vocabulary),
         "tokenizer_config.json": tokenizer_config(tokenizer.vocabulary),
     }
+    if network.pooling:
+        mode = "lasttoken" if network.pooling == "last" else network.pooling
+        documents["1_Pooling/config.json"] = {"pooling_mode": mode}
     companions = {
         name: json.dumps(document, ensure_ascii=False, indent=1).encode()
         for name, document in documents.items()

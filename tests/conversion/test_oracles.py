@@ -4,38 +4,22 @@ import gguf
 import numpy as np
 import pytest
 from support import real
+from support.containers import torch_bytes, write_gpt2_ggml, write_llama_ggml
+from support.megatron import megatron_model, write_nemo
 from support.models import FAMILIES, tiny_model
+from support.variants import llama_cpp_logits, torch_logits, transformers_model
 
 import pyengine
 from pyengine.conversion import QUANTIZE_TYPES
 
 pytestmark = pytest.mark.oracle
 
-TOKENS = list(range(3, 67))  # more than the windows of the tiny models
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 TEXT = "Don't panic:  naïve café, 12345 🙂\n\n\t中文 <b>"
 
 
-def llama_cpp_logits(path):
-    from llama_cpp import Llama
-
-    threads = {"n_threads": 1, "n_threads_batch": 1}
-    model = Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **threads)
-    model.eval(TOKENS)
-    return model.scores[: len(TOKENS)].copy()
-
-
 def transformers_logits(folder):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    torch.set_num_threads(1)
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values())
-    with torch.no_grad():
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
+    return torch_logits(transformers_model(folder))
 
 
 def llama_cpp_quantize(source, out, quantize):
@@ -67,6 +51,29 @@ def test_every_family_keeps_its_logits_in_both_formats(family, tmp_path):
     assert relative_error(llama_cpp_logits(path), expected) < 5e-3  # it caches keys as F16
     back = pyengine.convert(path, tmp_path / "back" / "model.safetensors")
     assert relative_error(transformers_logits(back.parent), expected) < 1e-4
+
+
+def write_megatron(path, folder):
+    settings, arrays, members = megatron_model(folder, padding=32)
+    return write_nemo(path, settings, members | {"model_weights.ckpt": torch_bytes(arrays)})
+
+
+@pytest.mark.parametrize(
+    ("family", "write"),
+    [
+        ("llama", write_llama_ggml),
+        ("gpt2", write_gpt2_ggml),
+        ("llama", write_megatron),
+        ("gpt2", write_megatron),
+    ],
+)
+def test_llama_cpp_runs_containers_that_it_cannot_open(family, write, tmp_path):
+    folder = tiny_model(family, tmp_path / "source", head_dim=None)
+    overrides = {"rope_base": 50000, "norm_eps": 1e-5} if write is write_llama_ggml else None
+    path = pyengine.convert(
+        write(tmp_path / "old", folder), tmp_path / "a.gguf", overrides=overrides
+    )
+    assert relative_error(llama_cpp_logits(path), transformers_logits(folder)) < 5e-3
 
 
 MIXES = [

@@ -8,12 +8,14 @@ import gguf
 import numpy as np
 import pytest
 from support.models import FAMILIES, random_weights, tiny_config, tiny_model, write_safetensors
+from support.variants import TOKENS, assert_close
+from support.vocabularies import sentencepiece_metadata, tokenizer_of
 
 import pyengine
-from pyengine.conversion import QUANTIZE_TYPES, encoding
+from pyengine.architectures import describe
+from pyengine.conversion import QUANTIZE_TYPES, encoding, save
 from pyengine.sampling import recommended_options
 
-TOKENS = list(range(3, 43))
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 
 
@@ -32,11 +34,6 @@ def logits(source, **options):
         return model.logits(TOKENS)
 
 
-def assert_same_model(actual, expected):
-    """Reordered rows change the order of sums, and so the rounding of cached keys to F16."""
-    assert np.abs(actual - expected).max() < 5e-3 * np.abs(expected).max()
-
-
 def types_in(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
@@ -51,8 +48,8 @@ def spoil(folder, name, value):
 def test_a_model_survives_gguf_and_the_way_back(family, tmp_path, out):
     folder = tiny_model(family, tmp_path / "source")
     back = pyengine.convert(pyengine.convert(folder, out), tmp_path / "back" / "model.safetensors")
-    assert_same_model(logits(out), logits(folder))
-    assert_same_model(logits(back.parent), logits(folder))
+    assert_close(logits(out), logits(folder))
+    assert_close(logits(back.parent), logits(folder))
 
 
 @pytest.mark.parametrize("quantize", QUANTIZE_TYPES)
@@ -120,7 +117,7 @@ def test_the_callers_corrections_are_kept(name, folder, tmp_path):
     overrides, template = {"rope_base": 300}, "{{ messages[0].content }}!"
     path = tmp_path / "out" / name
     pyengine.convert(folder, path, overrides=overrides, chat_template=template, eos=55)
-    assert_same_model(logits(path), logits(folder, overrides=overrides))
+    assert_close(logits(path), logits(folder, overrides=overrides))
     assert pyengine.load_tokenizer(path).templates == {"default": template}
     assert 55 in pyengine.load_tokenizer(path).end_tokens
 
@@ -135,7 +132,7 @@ def test_an_adapter_is_merged(folder, tmp_path, out):
     write_safetensors(adapter / "adapter_model.safetensors", factors)
     (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
     merged = logits(pyengine.convert(folder, out, lora=(adapter, 0.5)))
-    assert_same_model(merged, logits(folder, lora=(adapter, 0.5)))
+    assert_close(merged, logits(folder, lora=(adapter, 0.5)))
     assert np.abs(merged - logits(folder)).max() > 0.1
 
 
@@ -143,7 +140,7 @@ def test_replaced_tensors_are_written(folder, out):
     with pyengine.open_checkpoint(folder) as checkpoint:
         doubled = 2 * checkpoint.tensors["lm_head.weight"].numpy()
         pyengine.convert(checkpoint.with_state_dict({"lm_head.weight": doubled}), out)
-    assert_same_model(logits(out), 2 * logits(folder))
+    assert_close(logits(out), 2 * logits(folder))
 
 
 def test_progress_rises_to_the_size_of_the_weights(folder, out):
@@ -243,3 +240,20 @@ def test_bad_arguments_are_named(name, options, message, folder, tmp_path):
     with pytest.raises(ValueError, match=message):
         pyengine.convert(folder, tmp_path / name, **options)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
+@pytest.mark.parametrize(("number", "pooling"), [(1, "mean"), (2, "cls"), (3, "last")])
+def test_an_embedding_model_keeps_its_pooling(name, number, pooling, folder, tmp_path):
+    path = pyengine.convert(folder, tmp_path / "out" / name, overrides={"pooling_type": number})
+    with pyengine.open_checkpoint(path) as checkpoint:
+        assert describe(checkpoint).pooling == pooling
+
+
+def test_phi3_swallows_space_whatever_its_folder_is_called(tmp_path, out):
+    folder = tiny_model("phi3", tmp_path / "source")
+    tokenizer = tokenizer_of(sentencepiece_metadata() | {"general.name": "Phi-3"})
+    with pyengine.open_checkpoint(folder) as checkpoint:
+        save(describe(checkpoint), tokenizer, checkpoint, out)
+    ids = tokenizer.encode("</s> \n hi")
+    assert pyengine.load_tokenizer(out).encode("</s> \n hi") == ids == tokenizer.encode("</s>hi")
