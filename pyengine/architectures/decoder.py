@@ -70,8 +70,9 @@ class Decoder:
         self.score_cap = self.logit_cap = 0.0
 
         self.trained_context = settings.count("context_length", most=MAX_POSITIONS)
-        window = settings.count("attention.sliding_window", 0, most=MAX_POSITIONS)
-        self.window = window or self.default_window
+        self.window = settings.count(
+            "attention.sliding_window", self.default_window, least=0, most=MAX_POSITIONS
+        )
         pattern = settings.pattern("attention.sliding_window_pattern", layers, self.window_period)
         self.slides = pattern if self.window else [False] * layers
         self.window_rope_base = settings.number("rope.freq_base_swa", 0)  # 0: as the other layers

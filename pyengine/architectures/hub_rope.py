@@ -56,8 +56,11 @@ def to_hub(source: rope.Rope, head_size: int) -> dict[str, Any]:
     short, long = source.slowdown(long=False), source.slowdown(long=True)
     stretch = {ORIGINAL: source.original_context, "attention_factor": source.magnitude}
     if (unrotated := short > UNROTATED / 2).any():
-        share = {"partial_rotary_factor": float(1 - unrotated.mean()), "factor": float(short[0])}
-        return stated | {"rope_type": "proportional"} | share
+        stated |= {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 1 - float(unrotated.mean()),
+        }
+        return stated | ({"factor": float(short[0])} if short[0] != 1 else {})
     if source.kind == "yarn" and not source.divisors:
         turns = dict(zip(("beta_fast", "beta_slow"), source.turns(), strict=True))
         return stated | {"rope_type": "yarn", "factor": source.factor} | stretch | turns

@@ -15,6 +15,7 @@ from pyengine.architectures.network import Network
 from pyengine.architectures.parameters import LowRank, listing
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.tensors import reordered
+from pyengine.architectures.translation import is_irrelevant
 from pyengine.checkpoints import Checkpoint, Source, Tensor, open_checkpoint
 from pyengine.errors import ModelFileError
 
@@ -96,7 +97,7 @@ def _pairs(
         target = target_name(match["target"]) if match else None
         if match and target in network.model.weights.ledger.adaptable:
             factors.setdefault(target, {})[match["factor"].lower()] = tensor
-        else:
+        elif not (match and is_irrelevant(match["target"])):
             faults.append(f"{name} adapts none of the model's projections")
     for target, found in factors.items():
         shapes = [found[factor].shape if factor in found else () for factor in "ab"]

@@ -18,6 +18,7 @@ from pyengine.architectures.tensors import (
     with_experts_stacked,
 )
 from pyengine.checkpoints import Tensor
+from pyengine.errors import UnsupportedModelError
 
 POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "last"}
 
@@ -129,9 +130,11 @@ class Network:
         }
         tensors = {}
         for name, tensor in with_experts_apart(weights).items():
+            if (hub_name := hub.hub_name(name)) == name:
+                raise UnsupportedModelError(f"transformers has no place for {name}. Save a GGUF.")
             if not self.hub_order and (order := self.model.gguf_order(name)):
                 tensor = reordered(tensor, order.inverse())
-            tensors[hub.hub_name(name)] = hub.exported(tensor).renamed(hub.hub_name(name))
+            tensors[hub_name] = hub.exported(tensor).renamed(hub_name)
         return hub.config(self.model), tensors
 
     @cached_property

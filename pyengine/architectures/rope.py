@@ -68,7 +68,7 @@ class Rope:
         slowdown = np.full(self.size // 2, self.factor)
         if self.kind == "yarn":
             ramp = self._yarn_ramp()
-            slowdown = 1 / (ramp / self.factor + 1 - ramp)
+            slowdown = 1 / (ramp / self.factor + (1 - ramp))
         for name in (FACTORS, LONG_FACTORS if long else SHORT_FACTORS):
             slowdown = slowdown * self.divisors.get(name, 1.0)
         return slowdown

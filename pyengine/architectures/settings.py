@@ -37,9 +37,11 @@ class Settings:
         self.read[key] = value
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, *, most: int = MAX_WIDTH) -> int:
-        """A positive integer. A default of 0 means "off", and lets the file say 0 as well."""
-        return self._count(key, self.get(key, default), 0 if default == 0 else 1, most)
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_WIDTH
+    ) -> int:
+        """An integer. A default of 0 means "off", and lets the file say 0 as well."""
+        return self._count(key, self.get(key, default), 0 if default == 0 else least, most)
 
     def counts(
         self, key: str, layers: int, default: int | None = None, *, least: int = 1

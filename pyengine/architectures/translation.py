@@ -136,7 +136,8 @@ class Translation:
             self.activation_key: spellings[model.activation],
             "rope_parameters": hub_rope.to_hub(model.rope, model.head_size),
             "tie_word_embeddings": not model.weights.has("output.weight"),
-            "pad_token_id": None,  # a class's default may lie outside the vocabulary
+            # These are the tokenizer's to say; a class's defaults are those of another vocabulary.
+            **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
         }
         for key, names in BIASES.items():
             config[key] = any(f"{names[-1]}.bias" in name for name in model.weights.ledger.used)
@@ -189,7 +190,7 @@ class Translation:
             name = self.gguf_name(hub_name)
             if name is not None and name not in tensors:
                 tensors[name] = self.imported(tensor.renamed(name))
-            elif not IRRELEVANT.match(WRAPPING.sub("", hub_name, count=1)):
+            elif not is_irrelevant(hub_name):
                 tensors[hub_name] = tensor
         return tensors
 
@@ -220,6 +221,10 @@ class Translation:
     @cached_property
     def _to_hub(self) -> dict[str, str]:
         return {name: hub for hub, name in self._to_gguf.items()}  # a family's own entries win
+
+
+def is_irrelevant(hub_name: str) -> bool:
+    return IRRELEVANT.match(WRAPPING.sub("", hub_name, count=1)) is not None
 
 
 def _offset(tensor: Tensor, offset: float) -> Tensor:

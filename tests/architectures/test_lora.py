@@ -93,6 +93,13 @@ def test_rank_stabilized_scaling(tmp_path):
     )
 
 
+def test_what_an_adapter_does_to_a_vision_tower_is_left_out(tmp_path):
+    hub, factors = tiny_model("gemma3", tmp_path), random_factors("gemma3")
+    seeing = factors | {"model.vision_tower.layers.0.q_proj": next(iter(factors.values()))}
+    text, both = write_peft(tmp_path / "a", factors), write_peft(tmp_path / "b", seeing)
+    assert np.array_equal(*(logits_of(network_of(hub, lora=lora)) for lora in (text, both)))
+
+
 def test_the_variant_tells_adapters_and_scales_apart(tmp_path):
     hub, adapter = (
         tiny_model("llama", tmp_path),
@@ -140,7 +147,7 @@ def test_what_is_no_plain_adapter_for_this_model_is_refused(tmp_path):
 
 
 @pytest.mark.oracle
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:The following rank_pattern")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma4", "lfm2", "qwen35"])
 def test_against_peft(family, tmp_path):
     import peft

@@ -56,6 +56,14 @@ def test_tiny_models(variant, tmp_path):
     assert_close(torch_logits(transformers_model(back)), expected, 1e-4)
 
 
+def test_yarn_with_a_log_multiplier(tmp_path):
+    folder = tiny_model("mistral3", tmp_path)
+    keys = {"rope.scaling.attn_factor": 1.0, "rope.scaling.yarn_log_multiplier": 1.0}
+    path = write_gguf(network_of(folder, overrides=keys), tmp_path / "model.gguf")
+    for logits in (llama_cpp_logits(path), logits_of(network_of(path))):
+        assert_close(sample(logits), reference("mistral3"))
+
+
 def dimensions(width, inner, heads, key_heads, head_size, **rest):
     return {
         "hidden_size": width,

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyengine.architectures import describe
 from pyengine.checkpoints import open_checkpoint
+from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
 from support.models import FAMILIES, FULL, SLIDING, tiny_model, write_safetensors
 
 # Longer than a page, and than two windows.
@@ -73,10 +74,9 @@ def network_of(source, **options):
 
 def logits_of(network, tokens=TOKENS, *, chunk=128, threads=1):
     """Drive the executor directly, so that only the description and the kernels are on trial."""
-    from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
 
     def memory(size):
-        return mmap.mmap(-1, size) if size else None
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size else None
 
     def pages(size):
         return [memory(size) for _ in range(0, len(tokens), PAGE_TOKENS)] if size else []

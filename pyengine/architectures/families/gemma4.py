@@ -67,7 +67,8 @@ class Model(gemma3.Model):
 
     @cached_property
     def window_angles(self) -> Value:
-        return plain_angles(self.window_rope_base, self.window_head_size)
+        size = self.settings.count("rope.dimension_count_swa", self.window_head_size)
+        return plain_angles(self.window_rope_base, size)
 
 
 class Hub(gemma3.Hub):

@@ -73,15 +73,15 @@ class Model(qwen3.Model):
 
     def gguf_order(self, name: str) -> Order | None:
         """Value heads that share a key head are neighbours on the hub, and dealt out in GGUF."""
-        _, _, role, *_ = *name.split("."), "", ""
-        if self.value_heads == self.delta_heads:
+        if self.value_heads == self.delta_heads or not name.startswith("blk."):
             return None
         heads = np.arange(self.value_heads).reshape(self.delta_heads, -1).T.ravel()
         values = np.arange(self.value_width).reshape(self.value_heads, -1)[heads].ravel()
         channels = np.concatenate([np.arange(2 * self.key_width), 2 * self.key_width + values])
         orders = dict.fromkeys(["ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"], Order(heads))
         orders |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], Order(channels))
-        return (orders | {"attn_gate": Order(values), "ssm_out": Order(values, axis=1)}).get(role)
+        orders |= {"attn_gate": Order(values), "ssm_out": Order(values, axis=1)}
+        return orders.get(name.split(".")[2])
 
 
 class Hub(Translation):
