@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyengine.checkpoints import Tensor
+from pyengine.checkpoints import DTYPES, Tensor
 from pyengine.native.graph import Floats
 
 ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_[a-z]+)\.(\d+)\.weight")
@@ -35,18 +35,17 @@ def mapped(tensor: Tensor, function: Callable[[Floats], Floats]) -> Tensor:
 
 
 def reordered(tensor: Tensor, order: Order | None) -> Tensor:
-    """Whole rows move as bytes, whatever their type; columns of blocks must become floats."""
+    """Rows and whole blocks move as bytes. A tensor whose blocks would break becomes floats."""
     if order is None:
         return tensor
     sources, axis = order
-    if tensor.quantized and axis == len(tensor.shape) - 1:
+    block = DTYPES[tensor.dtype].block_values if axis == len(tensor.shape) - 1 else 1
+    moves = sources[::block] // block
+    if not np.array_equal(sources.reshape(-1, block), block * moves[:, None] + np.arange(block)):
         return mapped(tensor, lambda values: values.take(sources, axis))
-    runs = (*tensor.shape[: axis + 1], -1)
+    runs = (*tensor.shape[:axis], len(moves), -1)
     return Tensor(
-        tensor.name,
-        tensor.dtype,
-        tensor.shape,
-        lambda: tensor.data.reshape(runs).take(sources, axis),
+        tensor.name, tensor.dtype, tensor.shape, lambda: tensor.data.reshape(runs).take(moves, axis)
     )
 
 
