@@ -1,6 +1,7 @@
 """A network, its tokenizer and its recommended sampling as the contents of a GGUF file."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,20 +28,24 @@ def gguf_layout(
         Recoding(tensor.renamed(name), types.get(name) or kept_type(tensor))
         for name, tensor in network.tensors.items()
     ]
-    metadata: dict[str, Any] = {"general.name": name_of(network, tokenizer, checkpoint)}
-    metadata |= with_tokenizer(network, tokenizer)
-    metadata |= sampling_keys(checkpoint) | {"general.quantization_version": 2}
-    if recipe:
-        metadata[FILE_TYPE] = recipe.file_type
-    elif (commonest := commonest_type(recodings)) in FILE_TYPES:
-        # A mix is not always named after its commonest type, so a source's word for it stands.
-        as_read = all(each.source.mapped for each in recodings if is_matrix(each.source))
-        if not as_read or FILE_TYPE not in metadata:
-            metadata[FILE_TYPE] = FILE_TYPES[commonest]
-    header = gguf_header(
-        dict(sorted(metadata.items())), [recoding.result for recoding in recodings]
-    )
-    return Layout(header, recodings, ALIGNMENT, {})
+    metadata = {
+        "general.name": name_of(network, tokenizer, checkpoint),
+        **with_tokenizer(network, tokenizer),
+        **sampling_keys(checkpoint),
+        **({FILE_TYPE: recipe.file_type} if recipe else kept_file_type(network, recodings)),
+        "general.quantization_version": 2,
+    }
+    tensors = [recoding.result for recoding in recodings]
+    return Layout(gguf_header(dict(sorted(metadata.items())), tensors), recodings, ALIGNMENT, {})
+
+
+def kept_file_type(network: Network, recodings: Sequence[Recoding]) -> dict[str, int]:
+    """A mix is not always named after its commonest type, so an unchanged file keeps its name."""
+    unchanged = all(tensor.mapped for tensor in network.tensors.values() if is_matrix(tensor))
+    commonest = commonest_type(recodings)
+    if (unchanged and FILE_TYPE in network.metadata) or commonest not in FILE_TYPES:
+        return {}
+    return {FILE_TYPE: FILE_TYPES[commonest]}
 
 
 def kept_type(tensor: Tensor) -> str:
