@@ -27,13 +27,13 @@ class Engine:
 
     def post(self, job: Callable[[], None]) -> None:
         """Queue a job, which must not raise."""
-        self._jobs.put(job)
         if self._thread is None:
             with self._starting:
                 if self._thread is None:
                     thread = threading.Thread(target=self._run, name="pyengine", daemon=True)
                     thread.start()
                     self._thread = thread
+        self._jobs.put(job)
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for its result."""
