@@ -97,9 +97,11 @@ def load(
         )
         calls = Calls(*running, words, template, recommended_options(checkpoint))
         model = Model(blueprint, calls, files.pop_all(), chat_template)
-    tensors, size = len(blueprint.network.tensors), model.info.memory.weights / 1e6
-    seconds = perf_counter() - started
-    log.info("Loaded %s: %d tensors, %.0f MB, in %.2f s", model.info.name, tensors, size, seconds)
+    tensors = blueprint.network.tensors.values()
+    size, seconds = sum(tensor.nbytes for tensor in tensors) / 1e6, perf_counter() - started
+    log.info(
+        "Loaded %s: %d tensors, %.0f MB, in %.2f s", checkpoint.name, len(tensors), size, seconds
+    )
     for note in model.info.notes:
         log.info("%s", note)
     return model
@@ -216,19 +218,34 @@ class Model:
 
     @overload
     def classify(  # type: ignore[overload-overlap]
-        self, text: str, labels: Sequence[str], *, instruction: str | None = None
+        self,
+        text: str,
+        labels: Sequence[str],
+        *,
+        instruction: str | None = None,
+        calibrate: bool = True,
     ) -> dict[str, float]: ...
     @overload
     def classify(
-        self, text: Sequence[str], labels: Sequence[str], *, instruction: str | None = None
+        self,
+        text: Sequence[str],
+        labels: Sequence[str],
+        *,
+        instruction: str | None = None,
+        calibrate: bool = True,
     ) -> list[dict[str, float]]: ...
     def classify(
-        self, text: str | Sequence[str], labels: Sequence[str], *, instruction: str | None = None
+        self,
+        text: str | Sequence[str],
+        labels: Sequence[str],
+        *,
+        instruction: str | None = None,
+        calibrate: bool = True,
     ) -> dict[str, float] | list[dict[str, float]]:
         """The probability of each label for a text, or for each of several."""
         calls = self._calls
         return scoring.classify(
-            calls.run, calls.tokenizer, calls.template, text, labels, instruction
+            calls.run, calls.tokenizer, calls.template, text, labels, instruction, calibrate
         )
 
     def embed(

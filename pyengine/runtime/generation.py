@@ -86,19 +86,23 @@ class Generation(Request):
         super().end(error)
         self.progress.send()
 
+    @property
+    def usage(self) -> Usage:
+        cached, thought = self._cached_tokens or 0, self.transcript.reasoning_tokens
+        return Usage(self._prompt_tokens, cached, len(self._reply), thought)
+
     def reply(self) -> Reply:
         """For the caller's thread, once the request has ended: parsing may run its validators."""
         whole, reason = merged(self.transcript.deltas), self._finish_reason
         if whole.tool_calls and reason == "stop":
             reason = "tool_calls"
-        cached, thought = self._cached_tokens or 0, self.transcript.reasoning_tokens
         constraint = self._constraint if reason == "stop" else None
         return Reply(
             text=whole.text,
             tokens=self._reply,
             finish_reason=reason,
-            usage=Usage(self._prompt_tokens, cached, len(self._reply), thought),
-            timings=self._timings(self._prompt_tokens - cached),
+            usage=self.usage,
+            timings=self._timings(),
             reasoning=whole.reasoning or None,
             tool_calls=list(whole.tool_calls),
             logprobs=None if self._options["logprobs"] is None else list(whole.logprobs),
@@ -137,7 +141,8 @@ class Generation(Request):
         self._finish_reason = "stop" if self.transcript.stopped else reason
         self.complete = True
 
-    def _timings(self, computed: int) -> Timings:
+    def _timings(self) -> Timings:
+        computed = self._prompt_tokens - self.usage.cached_tokens
         prefill, decode = self._first_at - self._started_at, self._last_at - self._first_at
         return Timings(
             first_token_seconds=self._first_at - self.called_at,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class MemoryEstimate:
     """Bytes of memory for one sequence that fills the context."""
 
-    weights: int  # mapped from the file where possible, and then shared between processes
+    weights: int  # those that get read; mapped from the file where possible, and then shared
     state: int  # keys, values and recurrent state; committed as the sequence grows
     scratch: int  # the activations and logits of a step
     overhead: int  # Python, its libraries and the tokenizer

@@ -14,7 +14,9 @@ from pyengine.runtime.state import state_bytes
 
 # Resident sizes, measured on Linux.
 INTERPRETER_BYTES = 42_000_000  # Python with NumPy, Jinja and pyengine
-_BYTES_PER_VOCABULARY_TOKEN = 330
+_BYTES_PER_VOCABULARY_TOKEN = 280
+# A token reads one row of a table. The system maps its neighbours too, but tokens repeat.
+_TABLE_BYTES_PER_TOKEN = 16_000
 _LEAST_CONTEXT = 4 * PAGE_TOKENS
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE)
@@ -35,12 +37,23 @@ def megabytes(size: float) -> str:
 
 def estimate(network: Network, plan: Plan, context_length: int) -> MemoryEstimate:
     parts = (
-        sum(tensor.nbytes for tensor in network.tensors.values()),
+        _resident_weights(network, plan, context_length),
         state_bytes(plan.layout, context_length, plan.rows),
         plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS),
         INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_TOKEN * network.vocabulary_size,
     )
     return MemoryEstimate(*parts, total=sum(parts))
+
+
+def _resident_weights(network: Network, plan: Plan, context_length: int) -> int:
+    operations = [operation for phase in plan.phases for operation in phase.operations]
+    looked_up = {each.weights[0].name for each in operations if each.kernel == "embed"}
+    looked_up -= {w.name for each in operations if each.kernel != "embed" for w in each.weights}
+    touched = _TABLE_BYTES_PER_TOKEN * context_length
+    return sum(
+        min(tensor.nbytes, touched) if tensor.mapped and tensor.name in looked_up else tensor.nbytes
+        for tensor in network.tensors.values()
+    )
 
 
 def combined(model: MemoryEstimate, draft: MemoryEstimate) -> MemoryEstimate:

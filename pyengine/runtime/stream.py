@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from pyengine.runtime.generation import Generation
-from pyengine.runtime.reply import Delta, Reply, merged
+from pyengine.runtime.reply import Delta, Reply, Usage, merged
 
 CLOSED = "The model is closed. Load it again to use it."
 
@@ -49,6 +49,11 @@ class Stream:
     def deltas(self) -> Deltas:
         """The stream with its reasoning, tool calls and logprobs, in place of text alone."""
         return Deltas(self)
+
+    @property
+    def usage(self) -> Usage:
+        """The counts so far. It does not wait."""
+        return self._generation.usage
 
     @property
     def reply(self) -> Reply:

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from support import real
+from support.runtime import in_child, load, pool_of, random_tokens
+
+import pyengine
+from pyengine.runtime.memory import parse_limit
+
+
+@pytest.mark.parametrize(
+    ("limit", "size"), [(4096, 4096), ("512MB", 512e6), ("1.5 GiB", 1.5 * 2**30), ("900m", 9e8)]
+)
+def test_sizes(limit, size):
+    assert parse_limit(limit) == size
+
+
+@pytest.mark.parametrize("limit", ["lots", "", -1, True, "5 MBit"])
+def test_what_is_no_size_is_refused(limit):
+    with pytest.raises(ValueError, match="memory_limit"):
+        parse_limit(limit)
+
+
+def test_a_limit_that_cannot_be_kept_is_refused_with_the_numbers(folders):
+    with pytest.raises(ValueError, match=r"is 10 MB.*needs \d+ MB.*of weights"):
+        load(folders(), memory_limit="10MB")
+
+
+def test_a_default_context_gives_way_to_the_limit_and_a_chosen_one_does_not(folders):
+    limit = pyengine.inspect(folders(), context_length=512).memory.total
+    with load(folders(), memory_limit=limit) as model:
+        assert (model.info.context_length, model.info.memory.total) == (512, limit)
+        assert any("memory_limit" in note for note in model.info.notes)
+    with pytest.raises(ValueError, match="context of 600 tokens"):
+        load(folders(), memory_limit=limit, context_length=600)
+
+
+def test_a_full_context_fits_the_estimate_whatever_was_cached(each_kind):
+    info = pyengine.inspect(each_kind)
+    with load(each_kind, memory_limit=info.memory.total) as model:
+        assert pool_of(model).limit == info.memory.state
+        for length in (900, 1000, 950):
+            reply = model.generate(random_tokens(length), ignore_eos=True, temperature=0)
+            assert len(reply.tokens) == 1024 - length
+
+
+def test_an_8_bit_cache_is_about_half_the_size_and_close(folders, model):
+    with load(folders(), kv_type="Q8_0") as small:
+        assert small.info.memory.state < 0.6 * model.info.memory.state
+        exact, rough = (each.logits(random_tokens(150)) for each in (model, small))
+    assert 0 < np.abs(rough - exact).mean() < 0.02 * exact.std()
+
+
+@pytest.mark.oracle
+def test_the_estimate_is_within_a_tenth_of_the_peak():
+    program = """
+        import re, sys, pyengine
+        model = pyengine.load(sys.argv[1], context_length=1024)
+        model.chat("Count on: " + "one two three four " * 240, ignore_eos=True, seed=0)
+        print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+    """
+    path = real.gguf_file("smollm2-135m", "Q8_0")
+    peak = 1024 * int(in_child(program, path))
+    assert pyengine.inspect(path, context_length=1024).memory.total == pytest.approx(peak, 0.1)
