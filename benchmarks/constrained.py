@@ -57,7 +57,7 @@ def extraction_seconds(model: pyengine.Model, path: Path, rounds: int) -> tuple[
     from llama_cpp import Llama
 
     threads = model.info.threads
-    peer = Llama(str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False)
+    peer: Any = Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
 
     def ours(note: str) -> None:
         reply = model.chat(question(note), schema=ORDER, temperature=0, max_tokens=200, cache=False)
@@ -65,7 +65,7 @@ def extraction_seconds(model: pyengine.Model, path: Path, rounds: int) -> tuple[
 
     def theirs(note: str) -> None:
         peer.reset()
-        form: Any = {"type": "json_object", "schema": ORDER}
+        form = {"type": "json_object", "schema": ORDER}
         peer.create_chat_completion(
             question(note), response_format=form, temperature=0, max_tokens=200
         )

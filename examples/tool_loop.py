@@ -4,12 +4,14 @@ python examples/tool_loop.py MODEL
 """
 
 import json
+import re
 import sys
 from typing import Any, Literal
 
 import pyengine
 
 READINGS = {"kitchen": 21.5, "cellar": 12.0, "attic": 27.5}
+SENTENCE = re.compile(r"[A-Z][^\n]{0,90}")
 
 
 def temperature(room: Literal["kitchen", "cellar", "attic"]) -> dict[str, Any]:
@@ -28,8 +30,8 @@ with pyengine.load(sys.argv[1]) as model:
             tools=list(FUNCTIONS.values()),
             tool_choice=choice,
             parallel_tool_calls=False,
+            schema=SENTENCE,  # the form of a reply that is not a call
             temperature=0,
-            max_tokens=100,
         )
         messages.append(reply.message)
         if not reply.tool_calls:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyengine.native.graph import Floats
 from pyengine.runtime.feed import Feed
@@ -126,54 +127,53 @@ def classify(
     texts: str | Sequence[str],
     labels: Sequence[str],
     instruction: str | None = None,
+    calibrate: bool = True,
 ) -> dict[str, float] | list[dict[str, float]]:
-    """For each text, how likely the answer is each label, given that it is one of them."""
-    if isinstance(texts, str):
-        return _classify(run, tokenizer, template, [texts], labels, instruction)[0]
-    return _classify(run, tokenizer, template, list(texts), labels, instruction)
+    """For each text, how likely the answer is each label, given that it is one of them.
 
-
-def _classify(
-    run: Run,
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    texts: list[str],
-    labels: Sequence[str],
-    instruction: str | None,
-) -> list[dict[str, float]]:
-    if not all(isinstance(text, str) for text in texts):
+    Small models favour some labels whatever the text says. `calibrate` divides that bias out,
+    measuring it on a text with no content.
+    """
+    many = [texts] if isinstance(texts, str) else list(texts)
+    if not all(isinstance(text, str) for text in many):
         raise TypeError("classify takes a str or a list of them")
     if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
         raise TypeError(f"labels must be a list of strings, not {labels!r:.60}")
     if len(labels) < 2 or len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
         raise ValueError(f"labels must be two or more, distinct and not blank: {labels!r:.80}")
-    # The text comes last, so that all texts share the cached start of the prompt.
-    question = f"{instruction or 'Classify the text.'} Answer with one of: {', '.join(labels)}."
-    prompts = [_prompt(tokenizer, template, f"{question}\n\nText: {text}") for text in texts]
-    spaced = not prompts or not tokenizer.token_bytes(prompts[0][-1]).isspace()
-    spellings = _spellings(tokenizer, labels, spaced)
-    trees = [_LabelTree(prompt, spellings) for prompt in prompts]
+    opening = f"{instruction or 'Classify the text.'} The labels are: {', '.join(labels)}."
+    spellings = _spellings(tokenizer, labels)
+    trees = [
+        _LabelTree(_prompt(tokenizer, template, opening, text), spellings)
+        for text in (["N/A", *many] if calibrate else many)
+    ]
     run([feed for tree in trees for feed in tree.feeds()])
-    return [tree.probabilities(labels) for tree in trees]
+    bias = trees.pop(0).logprobs(labels) if calibrate else 0.0
+    results = []
+    for tree in trees:
+        logprobs = tree.logprobs(labels) - bias
+        chances = np.exp(logprobs - np.logaddexp.reduce(logprobs))
+        results.append(dict(zip(labels, chances.tolist(), strict=True)))
+    return results[0] if isinstance(texts, str) else results
 
 
-def _prompt(tokenizer: Tokenizer, template: ChatTemplate, question: str) -> list[int]:
+def _prompt(tokenizer: Tokenizer, template: ChatTemplate, opening: str, text: str) -> list[int]:
+    """The answer is begun for the model, or a small one would start a sentence instead."""
+    closing = "Which label fits the text best? Answer with the label only."
+    question = f"{opening}\n\nText: {text}\n\n{closing}"
     if template.source is None:
-        return tokens_of(tokenizer, f"{question}\nAnswer:")
+        return tokens_of(tokenizer, f"{question}\nLabel:")
     prompt = template.render(question, template_args={"enable_thinking": False})
-    if prompt.reasoning and prompt.reasoning.opened:
-        closer = f"\n{prompt.reasoning.closer}\n\n"
-        return prompt.tokens + tokenizer.encode(closer, add_special=False)
-    return prompt.tokens
+    thinking = prompt.reasoning
+    skip = f"\n{thinking.closer}\n\n" if thinking and thinking.opened else ""
+    return prompt.tokens + tokenizer.encode(f"{skip}Label:", add_special=False)
 
 
-def _spellings(tokenizer: Tokenizer, labels: Sequence[str], spaced: bool) -> dict[Path, str]:
-    """A model may start its answer with a capital or a space, and still mean the label."""
+def _spellings(tokenizer: Tokenizer, labels: Sequence[str]) -> dict[Path, str]:
+    """A model may start its answer with a capital, and still mean the label."""
     meanings = {label[0].upper() + label[1:]: label for label in labels}
     meanings |= {label: label for label in labels}
-    if spaced:
-        meanings = {f" {text}": label for text, label in meanings.items()} | meanings
-    return {tuple(encode_continuation(tokenizer, text)): label for text, label in meanings.items()}
+    return {tuple(encode_continuation(tokenizer, f" {text}")): meanings[text] for text in meanings}
 
 
 class _LabelTree:
@@ -204,14 +204,11 @@ class _LabelTree:
 
         return receive
 
-    def probabilities(self, labels: Sequence[str]) -> dict[str, float]:
-        logprobs = {path: self._logprob(path) for path in self._spellings}
-        best = max(logprobs.values())
-        weights = dict.fromkeys(labels, 0.0)
+    def logprobs(self, labels: Sequence[str]) -> NDArray[np.float64]:
+        totals = dict.fromkeys(labels, -math.inf)
         for path, label in self._spellings.items():
-            weights[label] += math.exp(logprobs[path] - best)
-        total = sum(weights.values())
-        return {label: weight / total for label, weight in weights.items()}
+            totals[label] = np.logaddexp(totals[label], self._logprob(path))
+        return np.array(list(totals.values()))
 
     def _logprob(self, path: Path) -> float:
         """Of this spelling, less what goes on into a longer label, as "spam" into "spam call"."""

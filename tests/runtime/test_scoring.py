@@ -90,18 +90,25 @@ def test_scoring_a_long_text_holds_few_logits(tmp_path):
     assert len(score.logprobs) == 4095 and peak < 4096 * 16384 * 4 / 20
 
 
-def test_a_label_counts_whole_and_in_both_cases(model):
+def test_a_label_counts_whole_and_in_both_cases_and_its_bias_is_divided_out(model):
     labels = ["spam", "spam call", "ham"]
-    prompt = model.render(f"Which? Answer with one of: {', '.join(labels)}.\n\nText: Win now")
 
-    def chance(*spellings):
-        return sum(math.exp(sum(model.score(s, context=prompt).logprobs)) for s in spellings)
+    def chances(text):
+        question = f"Which? The labels are: spam, spam call, ham.\n\nText: {text}\n\n"
+        question += "Which label fits the text best? Answer with the label only."
+        prompt = model.render(question) + model.tokenize("Label:", add_special=False)
 
-    spam = chance("spam", "Spam") - chance("spam c", "Spam c")
-    expected = np.array([spam, chance("spam call", "Spam call"), chance("ham", "Ham")])
-    found = model.classify("Win now", labels, instruction="Which?")
-    assert list(found) == labels
-    assert list(found.values()) == pytest.approx(expected / expected.sum(), rel=1e-4)
+        def chance(label):
+            scores = (model.score(f" {s}", context=prompt) for s in (label, label.capitalize()))
+            return sum(math.exp(sum(score.logprobs)) for score in scores)
+
+        return np.array([chance("spam") - chance("spam c"), chance("spam call"), chance("ham")])
+
+    plain = chances("Win now")
+    for calibrate, expected in (False, plain), (True, plain / chances("N/A")):
+        found = model.classify("Win now", labels, instruction="Which?", calibrate=calibrate)
+        assert list(found) == labels
+        assert list(found.values()) == pytest.approx(expected / expected.sum(), rel=1e-4)
 
 
 def test_many_texts_get_what_each_gets_alone(model):
@@ -127,6 +134,8 @@ def test_scores_and_embeddings_match_transformers(name):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
+        for matrix in (weight for weight in reference.parameters() if weight.ndim == 2):
+            matrix.copy_(matrix.half())
         output = reference(ids, labels=ids, output_hidden_states=True)
     logprobs = log_softmax(output.logits[0, :-1])[np.arange(ids.shape[1] - 1), ids[0, 1:]]
     hidden = output.hidden_states[-1][0].numpy()

@@ -57,21 +57,15 @@ def test_patterns_and_choices_give_their_text(model):
     assert re.fullmatch(r"\d{5}", model.chat("Where?", schema=re.compile(r"\d{5}")).parsed)
 
 
-def test_a_schema_applies_after_the_reasoning(folder):
+def test_a_schema_applies_after_the_reasoning(tmp_path):
+    folder = add_tool_tokens(tiny_model("llama", tmp_path, vocab_size=320), ["</think>"])
     source = TEMPLATES["hermes"] + "{{ '<think>' }}"
     with pyengine.load(folder, chat_template=source, threads=1) as model:
-        # A token that is in the reply already loses its bias, and the next one has its turn.
-        script = model.tokenize("Hm</think>", add_special=False)
-        biases = {token: 50 + 200 * (len(script) - at) for at, token in enumerate(script)}
-        reply = model.chat(
-            "So?",
-            schema=DIGIT,
-            logit_bias=biases,
-            repeat_penalty=100,
-            repeat_last_n=-1,
-            temperature=0,
-        )
-    assert reply.reasoning == "Hm" and reply.parsed in range(10)
+        # Once the first is written, the penalty takes its bias away and the second has its turn.
+        thought, closer = model.tokenize("H</think>", add_special=False)
+        script = {"logit_bias": {thought: 200, closer: 100}, "repeat_penalty": 100}
+        reply = model.chat("So?", schema=DIGIT, **script)
+    assert reply.reasoning == "H" and reply.parsed in range(10)
 
 
 def dim(room: Literal["hall", "den"], level: Annotated[int, {"minimum": 1, "maximum": 5}]):
@@ -102,13 +96,18 @@ def test_a_call_and_its_result_make_a_round_trip(family, folder):
 @pytest.mark.oracle
 def test_a_real_model_satisfies_every_schema():
     assert len(SCHEMAS) > 50
+    options = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 60}
     finished = 0
     with pyengine.load(real.gguf_file("smollm2-135m", "Q8_0")) as model:
-        for seed, schema in enumerate(SCHEMAS.values()):
-            options = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 80, "seed": seed}
-            reply = model.chat("Make up a short JSON value.", schema=schema, **options)
-            if reply.finish_reason == "stop":
-                finished += 1
-                checker = jsonschema.FormatChecker()
-                jsonschema.validate(json.loads(reply.text), schema, format_checker=checker)
+        for index, schema in enumerate(SCHEMAS.values()):
+            # Where a schema sets no bound, the model may ramble; it gets a few tries.
+            for seed in range(index, 400, 100):
+                reply = model.chat(
+                    "Make up a short JSON value.", schema=schema, seed=seed, **options
+                )
+                if reply.finish_reason == "stop":
+                    checker = jsonschema.FormatChecker()
+                    jsonschema.validate(json.loads(reply.text), schema, format_checker=checker)
+                    finished += 1
+                    break
     assert finished > 50

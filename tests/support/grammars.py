@@ -76,12 +76,12 @@ TEMPLATES = {
 }
 
 
-def add_tool_tokens(folder):
+def add_tool_tokens(folder, words=WORDS):
     """Give a tiny model's tokenizer the families' markers, and tokens that straddle joints."""
     path = folder / "tokenizer.json"
     description = json.loads(path.read_text())
     added = description["added_tokens"]
-    for token, text in enumerate(CONTROLS + WORDS, len(description["model"]["vocab"])):
+    for token, text in enumerate(CONTROLS + words, len(description["model"]["vocab"])):
         added.append(added[0] | {"id": token, "content": text, "special": text in CONTROLS})
     path.write_text(json.dumps(description))
     return folder

@@ -15,10 +15,11 @@ GENERIC_FORM = """\
 You can call these functions:
 {definitions}
 
-To call one, answer in this form, and its result will come back to you:
+If you need one, reply with only the call, in this form:
 <tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+{{"name": "...", "arguments": {{...}}}}
+</tool_call>
+Once you have its result, answer the user in plain words."""
 
 
 def _json(value: Any) -> str:
