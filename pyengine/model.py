@@ -213,6 +213,7 @@ class Model:
         against: Model | None = None,
     ) -> scoring.Score:
         """Each token's log-probability and the perplexity; with `against`, also the mean KL."""
+        self._calls.refuse_hopeless([context, text])
         other = (against._calls.run, against._calls.tokenizer) if against else None
         return scoring.score(self._calls.run, self._calls.tokenizer, text, context, other)
 
@@ -254,6 +255,8 @@ class Model:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
         blueprint, calls = self._parts()
         network = blueprint.network
+        for text in [texts] if isinstance(texts, str) else texts:
+            calls.refuse_hopeless([text])
         return embedding.embed(
             calls.run, calls.tokenizer, texts, network.pooling, network.width, pooling
         )

@@ -191,6 +191,12 @@ def test_too_long_an_input_is_refused_with_both_numbers(model, length, call):
         getattr(model, call)([5] * length)
 
 
+@pytest.mark.parametrize("call", ["chat", "generate", "logits", "score", "embed"])
+def test_a_hopeless_text_is_refused_before_it_is_all_tokenized(model, call):
+    with pytest.raises(pyengine.ContextOverflowError, match=r"more than \d+ tokens.*holds 1024"):
+        getattr(model, call)("a b\n" * 1_000_000)
+
+
 def test_a_seed_repeats_in_any_process_and_no_seed_does_not(folder, model):
     program = """
         import sys, pyengine

@@ -27,9 +27,13 @@ from pyengine.runtime.transcript import Transcript
 from pyengine.runtime.trimming import trimmed
 from pyengine.sampling import Grammars, Options, Sampler, resolve_options
 from pyengine.text import ChatTemplate, Messages, Prompt, Tokenizer
+from pyengine.text.messages import checked_messages
 from pyengine.text.tools import ToolUse
 
 TextOrTokens: TypeAlias = str | Iterable[int]
+
+_COUNTED_EXACTLY = 50_000  # tokens beyond twice the context, which take a moment to count
+_SLICE = 16_384  # characters
 
 
 class Calls:
@@ -66,10 +70,13 @@ class Calls:
     def chat(self, messages: Messages, options: Options) -> Generation:
         called_at, tools = perf_counter(), self._tool_use(options)
         render = partial(tools.render, template_args=options["template_args"])
+        contents = [message["content"] for message in checked_messages(messages)]
         if options["overflow"] == "trim":
+            self.refuse_hopeless(contents[-1:])
             context_length, most = self.info.context_length, options["max_tokens"]
             prompt, dropped = trimmed(messages, render, self.tokenizer, context_length, most)
         else:
+            self.refuse_hopeless(contents)
             prompt, dropped = render(messages), 0
         generation = self._generation(prompt.tokens, options, (prompt, tools))
         generation.boundaries, generation.dropped_messages = prompt.boundaries, dropped
@@ -116,6 +123,16 @@ class Calls:
         self.run([Feed(tokens, len(tokens), receive, cache=False)])
         return logits
 
+    def refuse_hopeless(self, parts: Iterable[object]) -> None:
+        """Raise for an input whose texts are far too long, without tokenizing them all."""
+        texts = [part for part in parts if isinstance(part, str)]
+        most, count = 2 * self.info.context_length + _COUNTED_EXACTLY, 0
+        for text in texts if sum(map(len, texts)) > most else ():
+            for start in range(0, len(text), _SLICE):
+                count += len(self.tokenizer.encode(text[start : start + _SLICE], add_special=False))
+                if count > most:
+                    raise self._overflow(f"The input has more than {most} tokens", "")
+
     def close(self) -> None:
         self._closed.set()
         self.scheduler.runner.interrupt()
@@ -127,6 +144,7 @@ class Calls:
 
     def _tokens(self, source: TextOrTokens) -> list[int]:
         if isinstance(source, str):
+            self.refuse_hopeless([source])
             return self.tokenizer.encode(source)
         try:
             if not isinstance(source, bytes | bytearray):

@@ -90,6 +90,7 @@ class ModelDrafter:
 
     def _guess(self, state: State, tokens: list[int], count: int) -> list[int]:
         model, backlog = self._model, tokens[state.length :]
+        model.runner.verify()
         if len(backlog) > model.runner.rows:  # a step at a time, so that streams do not stall
             model.step(state, backlog[: model.runner.rows], 0, tentative=False)
             return []

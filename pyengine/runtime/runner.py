@@ -21,16 +21,15 @@ class Runner:
         """`verify` raises if the mapped files have changed, which a step would not survive."""
         self.layout = plan.layout
         self.rows = plan.rows
+        self.verify = verify
         self._phases = plan.phases
         self._hidden_plan = hidden_plan
         self._threads = threads
-        self._verify = verify
         self._latest = Executor(plan, threads)
         self._executors: dict[Output, Executor] = {"logits": self._latest}
 
     def step(self, segments: Sequence[Segment], output: Output = "logits") -> Floats:
         """One row for each wanted token, valid until the next step."""
-        self._verify()
         if output not in self._executors:
             self._executors[output] = Executor(self._hidden_plan(), self._threads)
         self._latest = self._executors[output]

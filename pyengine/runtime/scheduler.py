@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_RUNNING = MOST_LOGIT_ROWS  # so that each can have a token in every step
 ROWS_BESIDE_STREAMS = 32  # of prefill, in a step that streams are waiting for
+_STEPS_PER_CHECK = 16  # of the model's files, which are also checked at each request's two ends
 
 
 @dataclass(eq=False, slots=True)
@@ -128,6 +129,7 @@ class Scheduler:
     # Admission
 
     def _admit(self) -> None:
+        self.runner.verify()
         self._may_admit = False
         postponed: list[Request] = []
         while self._waiting and len(self._running) + len(postponed) < MOST_RUNNING:
@@ -179,6 +181,8 @@ class Scheduler:
 
     def _step(self) -> None:
         self._steps += 1
+        if self._steps % _STEPS_PER_CHECK == 0:
+            self.runner.verify()
         output = self._running[self._steps % len(self._running)].request.output
         peers = [each for each in self._running if each.request.output == output]
         streams = sum(each.backlog == 1 for each in peers)
@@ -266,6 +270,7 @@ class Scheduler:
                 self._prefixes.keep(state.snapshot(request.tokens))
                 self._may_admit = True
         if request.complete:
+            self.runner.verify()
             self._retire(running)
 
     def _save(self, store: PrefixStore, running: _Running) -> None:
