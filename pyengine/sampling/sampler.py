@@ -1,8 +1,12 @@
 """Choosing the next token from a row of logits."""
 
 import math
+import operator
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +17,7 @@ from pyengine.sampling.logprobs import likeliest
 from pyengine.sampling.options import Options
 
 _GREEDY_BELOW = 1e-6
-_FIRST_CANDIDATES = 64
+_FEW = 64
 _WORD = 2**64 - 1
 
 
@@ -95,35 +99,47 @@ class Sampler:
             np.subtract.at(logits, generated, np.float32(options["frequency_penalty"]))
 
     def _choose(self, logits: Floats, position: int) -> int:
-        tokens = likeliest(logits, 1 if self._greedy else self._top_k or _FIRST_CANDIDATES)
-        if logits[tokens[0]] == -math.inf:
+        tokens = likeliest(logits, 1 if self._greedy else self._top_k or _FEW)
+        best = logits.item(tokens.item(0))
+        if best == -math.inf:
             raise Error("no token is left to choose: logit_bias bans all that the reply allows")
         if self._greedy:
-            return int(tokens[0])
-        return self._draw(logits, tokens, uniform(self.seed, position))
+            return tokens.item(0)
+        return self._draw(logits, tokens, best, uniform(self.seed, position))
 
-    def _draw(self, logits: Floats, tokens: NDArray[np.int32], chance: float) -> int:
+    def _draw(self, logits: Floats, tokens: NDArray[np.int32], best: float, chance: float) -> int:
         """Walk down from the likeliest token, ranking no more of them than decide the draw."""
         top_p, min_p = self._options["top_p"], self._options["min_p"]
-        temperature, best = self._options["temperature"], logits[tokens[0]]
+        temperature = self._options["temperature"]
         total = 0.0
         if not self._top_k:
             with np.errstate(over="ignore"):
-                scaled = (logits - best) / np.float32(temperature)
+                scaled = (logits - best) / temperature
             total = float(np.exp(scaled, out=scaled).sum())
         while True:
-            weights = np.exp((logits[tokens].astype(np.float64) - best) / temperature)
-            mass = weights.cumsum()
+            weights, mass = _weigh(logits, tokens, best, temperature)
             kept = len(tokens)
             ranked_all = self._top_k > 0 or kept == len(logits) or weights[-1] == 0
             if ranked_all:
                 total = mass[-1]
             if top_p < 1:
-                kept = min(kept, int(mass.searchsorted(top_p * total)) + 1)
+                kept = min(kept, bisect_left(mass, top_p * total) + 1)
             if min_p > 0:
-                kept = min(kept, int(np.count_nonzero(weights >= min_p)))
+                kept = min(kept, bisect_right(weights, -min_p, key=operator.neg))
             if ranked_all or kept < len(tokens):
-                return int(tokens[mass.searchsorted(chance * mass[kept - 1], "right")])
+                return tokens.item(bisect_right(mass, chance * mass[kept - 1]))
             if top_p == 1 and min_p == 0 and chance * total < mass[-1]:
-                return int(tokens[mass.searchsorted(chance * total, "right")])
+                return tokens.item(bisect_right(mass, chance * total))
             tokens = likeliest(logits, len(tokens) * 16)
+
+
+def _weigh(
+    logits: Floats, tokens: NDArray[np.int32], best: float, temperature: float
+) -> tuple[Any, Any]:
+    """The tokens' probabilities relative to the best one's, and their running sums."""
+    if len(tokens) > _FEW:
+        many = np.exp((logits[tokens].astype(np.float64) - best) / temperature)
+        return many, many.cumsum()
+    # A step of the model leaves the caches cold, and then each NumPy call costs more than this.
+    few = [math.exp((logits.item(token) - best) / temperature) for token in tokens.tolist()]
+    return few, list(accumulate(few))
