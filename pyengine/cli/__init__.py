@@ -50,6 +50,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
+    sys.stderr = sys.stderr or io.StringIO()  # it is None under 2>&-
+    if sys.stdout is None:
+        terminal.complain("standard output is closed")
+        return FAILED
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may outrun the locale
     try:

@@ -26,8 +26,8 @@ _HELP: list[tuple[str, ...]] = [
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     loading.add_model_flags(parser)
-    options.add_option_flags(parser)
     parser.set_defaults(overflow="trim")
+    options.add_option_flags(parser)
 
 
 def run(args: Namespace) -> None:
@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
             terminal.note(f"{model.info.name}. /help lists the commands; Ctrl-D leaves.")
             _converse(chat)
         else:  # a script: a message or command on each line, and the first error ends it
-            for line in values.read_text("-").splitlines():
+            for line in values.read_text("-").split("\n"):
                 if not chat.take(line):
                     break
 

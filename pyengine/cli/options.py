@@ -17,7 +17,8 @@ def add_option_flags(parser: ArgumentParser) -> None:
     )
     for name, option in pyengine.OPTIONS.items():
         flag = "--" + name.replace("_", "-")
-        described = option.help + (f" (default: {option.default})" if option.default else "")
+        default = parser.get_default(name) or option.default
+        described = option.help + (f" (default: {default})" if default else "")
         if option.kind is bool:
             group.add_argument(flag, action=BooleanOptionalAction, help=described)
         elif option.kind is list:

@@ -26,6 +26,7 @@ class Body(Shape):
 
 class StreamOptions(Shape):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's name for usage in every chunk
     include_obfuscation: Literal[False] = False
 
 

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Literal
 
@@ -41,7 +42,7 @@ async def answer(exchange: Exchange, body: ChatBody) -> None:
     streams = await exchange.start(begin, [body.messages], options, body.n)
     if body.stream:
         head = choices.envelope(exchange, "chatcmpl-", "chat.completion.chunk")
-        await choices.send_streamed(exchange, body, head, streams, _pieces)
+        await choices.send_streamed(exchange, body, head, streams, partial(_pieces, exchange))
     else:
         head = choices.envelope(exchange, "chatcmpl-", "chat.completion")
         await choices.send_whole(exchange, body, head, streams, _choice)
@@ -52,10 +53,10 @@ def _choice(index: int, reply: pyengine.Reply) -> Json:
     return {"message": reply.message | {"content": content}, "logprobs": _logprobs(reply.logprobs)}
 
 
-async def _pieces(index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
+async def _pieces(exchange: Exchange, index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
     yield {"delta": {"role": "assistant", "content": ""}}
     positions = count()
-    async for delta in stream.deltas:
+    async for delta in exchange.deltas(stream):
         calls = [{"index": next(positions), **call.as_dict()} for call in delta.tool_calls]
         parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
         news = {name: part for name, part in parts.items() if part}

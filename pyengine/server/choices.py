@@ -22,11 +22,12 @@ def envelope(exchange: Exchange, prefix: str, kind: str) -> Json:
     return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": name}
 
 
-def usage(replies: Sequence[pyengine.Reply], copies: int) -> Json:
+def _usage(streams: Sequence[pyengine.Stream], copies: int) -> Json:
     """A prompt counts once, however many copies of its reply were asked for."""
-    prompt = sum(reply.usage.prompt_tokens for reply in replies[::copies])
-    cached = sum(reply.usage.cached_tokens for reply in replies[::copies])
-    completion = sum(reply.usage.completion_tokens for reply in replies)
+    usages = [stream.usage for stream in streams]
+    prompt = sum(usage.prompt_tokens for usage in usages[::copies])
+    cached = sum(usage.cached_tokens for usage in usages[::copies])
+    completion = sum(usage.completion_tokens for usage in usages)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -58,7 +59,7 @@ async def send_whole(
         {"index": index, **choice(index, reply), "finish_reason": reply.finish_reason}
         for index, reply in enumerate(replies)
     ]
-    await exchange.send_json(head | {"choices": choices, "usage": usage(replies, body.n)})
+    await exchange.send_json(head | {"choices": choices, "usage": _usage(streams, body.n)})
 
 
 async def send_streamed(
@@ -68,14 +69,17 @@ async def send_streamed(
     streams: Sequence[pyengine.Stream],
     pieces: Callable[[int, pyengine.Stream], AsyncIterator[Json]],
 ) -> None:
-    async def relay(index: int, stream: pyengine.Stream) -> pyengine.Reply:
+    async def relay(index: int, stream: pyengine.Stream) -> None:
         async for piece in pieces(index, stream):
             choice = {"index": index, "logprobs": None, "finish_reason": None} | piece
-            await exchange.send_event(head | {"choices": [choice]})
-        return await exchange.finish(stream)
+            chunk = head | {"choices": [choice]}
+            if body.stream_options.continuous_usage_stats:
+                chunk["usage"] = _usage([stream], 1)
+            await exchange.send_event(chunk)
+        await exchange.finish(stream)
 
     relays = [exchange.spawn(relay(index, stream)) for index, stream in enumerate(streams)]
-    replies = await asyncio.gather(*relays)
+    await asyncio.gather(*relays)
     if body.stream_options.include_usage:
-        await exchange.send_event(head | {"choices": [], "usage": usage(replies, body.n)})
+        await exchange.send_event(head | {"choices": [], "usage": _usage(streams, body.n)})
     await exchange.end_events("[DONE]")

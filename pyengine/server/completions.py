@@ -38,7 +38,7 @@ async def answer(exchange: Exchange, body: CompletionBody) -> None:
     async def pieces(index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
         yield {"text": echo(index)}
         offset = 0
-        async for delta in stream.deltas:
+        async for delta in exchange.deltas(stream):
             yield {"text": delta.text, "logprobs": _logprobs(delta.logprobs, offset)}
             offset += sum(len(logprob.text) for logprob in delta.logprobs)
         yield {"text": "", "finish_reason": (await stream).finish_reason}

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
@@ -25,6 +25,8 @@ B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 CLIENT_LEFT = 499
+# Sending an event takes a core from the model's threads, which all wait for the one that lost it.
+EVENT_SECONDS = 0.04
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -81,6 +83,13 @@ class Exchange:
             stream = await asyncio.to_thread(begin, prompt, **seeded)
             streams.append(self.held.enter_context(stream))
         return streams
+
+    async def deltas(self, stream: pyengine.Stream) -> AsyncIterator[pyengine.Delta]:
+        """A fast reply's deltas, merged into fewer. Neither its start nor its end is held up."""
+        ending = self.spawn(stream)
+        async for delta in stream.deltas:
+            yield delta
+            await asyncio.wait([ending], timeout=EVENT_SECONDS)
 
     async def finish(self, stream: pyengine.Stream) -> pyengine.Reply:
         reply = await stream

@@ -20,7 +20,7 @@ async def answer(exchange: Exchange, body: ResponseBody) -> None:
     await output.announce("in_progress", response=response)
 
     logprobs: list[Json] = []  # those of tokens whose text is still to come
-    async for delta in stream.deltas:
+    async for delta in exchange.deltas(stream):
         logprobs += logprob_entries(delta.logprobs)
         if delta.reasoning:
             await output.write("reasoning_text", delta.reasoning, [])

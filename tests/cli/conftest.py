@@ -1,19 +1,8 @@
+# ruff: noqa: F401, F811 (fixtures are imported to be found by name)
 import pytest
-from support.frontends import endless_model
+from support.frontends import folder, model
 
-import pyengine
 from pyengine.cli import main
-
-
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return endless_model(tmp_path_factory.mktemp("commanded"))
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    with pyengine.load(folder, threads=1) as model:
-        yield model
 
 
 @pytest.fixture

@@ -7,6 +7,9 @@ import re
 import socket
 
 import pytest
+from support.models import tiny_model
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 import pyengine
 from pyengine.cli import COMMANDS, loading
@@ -93,6 +96,21 @@ def test_perplexity_scores_each_token_of_a_long_text_once(command, model, tmp_pa
     printed = figures(command("perplexity", tmp_path / "text.txt", "--context-length", 32)[1])
     mean = sum(logprobs) / len(logprobs)
     assert printed == pytest.approx({"tokens": len(tokens) - 1, "perplexity": math.exp(-mean)})
+
+
+def test_each_window_of_perplexity_starts_with_bos_if_the_model_wants_it(command, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    source = tiny_model("llama", tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    bos = "<|endoftext|>"
+    tokenizer.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
+    tokenizer.save(str(source / "tokenizer.json"))
+    with pyengine.load(source, threads=1) as model:
+        tokens = model.tokenize(TEXT)
+        logprobs = model.score(tokens[:100]).logprobs
+        logprobs += model.score(tokens[100:], context=[0, tokens[99]]).logprobs
+    _, out, _ = command("perplexity", "-m", source, tmp_path / "text.txt", "--window", 100)
+    assert figures(out)["perplexity"] == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)))
 
 
 def test_the_default_model_is_converted_once(command, folder, tmp_path, monkeypatch):

@@ -1,18 +1,6 @@
+# ruff: noqa: F401, F811 (fixtures are imported to be found by name)
 import pytest
-from support.frontends import endless_model, serving
-
-import pyengine
-
-
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return endless_model(tmp_path_factory.mktemp("served"))
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    with pyengine.load(folder, threads=1) as model:
-        yield model
+from support.frontends import folder, model, serving
 
 
 @pytest.fixture(scope="module")

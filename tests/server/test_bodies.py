@@ -1,7 +1,6 @@
 """A parameter is honoured or refused by name, and no input gives a 500."""
 
 import json
-import random
 
 import pytest
 from support.frontends import fetch, serving
@@ -119,10 +118,9 @@ def test_no_value_in_any_place_gives_a_500(url):
         (EMBEDDINGS, {"input": [[5, 6]], "dimensions": 64}),
     ]
     odd = [None, True, -1, 10**30, 1e400, "", "\0", [], [[]], [None], {}, {"a": []}, {"1": 1e400}]
-    generator = random.Random(0)
     for path, body in bodies:
         for place in places(body):
-            for value in generator.sample(odd, 3) if "max_" not in place[0] else [-1, ""]:
+            for value in odd if "max_" not in place[0] else [-1, ""]:
                 status, answer = fetch(url, path, replaced(body, place, value))
                 assert status in (200, 400), (path, place, value, answer)
 

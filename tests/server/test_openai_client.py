@@ -77,6 +77,13 @@ def test_streamed_choices_with_usage(client, model, expected):
     assert last.usage.total_tokens == expected.usage.prompt_tokens + 24
 
 
+def test_usage_so_far_comes_with_every_chunk_if_asked_for(client):
+    options = {"stream_options": {"continuous_usage_stats": True}, "ignore_eos": True}
+    asked = CHAT | {"max_completion_tokens": 300, "stream": True, "extra_body": options}
+    counts = [chunk.usage.completion_tokens for chunk in client.chat.completions.create(**asked)]
+    assert counts == sorted(counts) and counts[-1] == 300
+
+
 def test_logprobs_whole_and_streamed(client, expected):
     asked = CHAT | {"logprobs": True, "top_logprobs": 2}
     whole = client.chat.completions.create(**asked).choices[0].logprobs.content

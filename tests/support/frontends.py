@@ -10,14 +10,24 @@ import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+import pytest
+
+import pyengine
 from support.models import tiny_model
 
 COMMAND = [sys.executable, "-m", "pyengine"]
 
 
-def endless_model(folder):
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
     """With ignore_eos, a reply of this model goes on for longer than any test waits."""
-    return tiny_model("llama", folder, max_position_embeddings=2**18)
+    return tiny_model("llama", tmp_path_factory.mktemp("endless"), max_position_embeddings=2**18)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    with pyengine.load(folder, threads=1) as model:
+        yield model
 
 
 def environment(home, **variables):
