@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     interactive = sys.stdin.isatty()
-    with loading.load(args) as model, _line_editing() if interactive else nullcontext():
+    editable = interactive and find_spec("readline")  # which Windows lacks
+    with loading.load(args) as model, _line_editing() if editable else nullcontext():
         chat = Chat(model, args.system, options.chosen_options(args))
         if interactive:
             terminal.note(f"{model.info.name}. /help lists the commands; Ctrl-D leaves.")
