@@ -53,7 +53,10 @@ def document(model: pyengine.Model, tokens: int) -> str:
 
 
 def decode_speed(model: pyengine.Model, prompt: str, *, speculate: bool, seed: int = 0) -> float:
-    reply = model.chat(prompt, max_tokens=128, seed=seed, temperature=0.3, speculate=speculate)
+    temperature = 0.8 if prompt in ESSAYS else 0  # greedy essays would repeat themselves
+    reply = model.chat(
+        prompt, max_tokens=128, seed=seed, temperature=temperature, speculate=speculate
+    )
     return reply.timings.decode_tokens_per_second
 
 

@@ -79,7 +79,7 @@ class Generation(Request):
             self._first_at = self._last_at
         self.progress.send()
 
-    def end(self, error: Exception | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         speculator, self._speculator = self._speculator, None
         if speculator and not error:
             speculator.finish(self.tokens)

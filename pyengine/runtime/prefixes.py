@@ -9,13 +9,18 @@ from pyengine.runtime.state import Prefix, State, Tokens
 
 MOST_PREFIXES = 128  # each is compared with every new prompt
 WORTH_SHARING = 16  # fewer tokens cost no more to compute than an extra step does
-_TAIL_LENGTHS = (32, 256)  # guesses at how long the question after a document is
+QUESTION_LENGTHS = (32, 256)  # guesses at how long the question after a document is
+LONG_PROMPT = 2 * PAGE_TOKENS
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = (first[:length] != second[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
+
+
+def needs_snapshots(layout: StateLayout) -> bool:
+    return bool(layout.window_page_bytes or layout.recurrent_bytes)
 
 
 def snapshot_marks(
@@ -27,10 +32,11 @@ def snapshot_marks(
     to part from this one: after the system message, after the last message, and near the end.
     """
     marks = {end}
-    if layout.window_page_bytes or layout.recurrent_bytes:
+    if needs_snapshots(layout):
         marks.update(boundaries[:1], boundaries[-1:])
-        if stored or end - start > 2 * PAGE_TOKENS:  # files hold whole pages only
-            likely = [end - tail for tail in _TAIL_LENGTHS] + list(boundaries[:1] if stored else ())
+        if stored or end - start > LONG_PROMPT:  # files hold whole pages only
+            likely = [end - length for length in QUESTION_LENGTHS]
+            likely += boundaries[:1] if stored else ()
             marks.update(length - length % PAGE_TOKENS for length in likely)
     return {mark for mark in marks if mark > start}
 

@@ -73,7 +73,7 @@ class Request(ABC):
         self.complete = False  # it needs no more outputs
         self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.ending = Signal()
         self._ended = False
         self._process = os.getpid()
@@ -89,7 +89,7 @@ class Request(ABC):
     def receive(self, state: State, segment: Segment, rows: Floats) -> None:
         """Take the outputs of the segment's wanted tokens."""
 
-    def end(self, error: Exception | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         self.error = error
         self.on_cancel = None
         self._ended = True

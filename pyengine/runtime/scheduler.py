@@ -15,7 +15,13 @@ import numpy as np
 from pyengine.native import PAGE_TOKENS, Segment
 from pyengine.native.graph import Floats
 from pyengine.runtime.engine import engine
-from pyengine.runtime.prefixes import WORTH_SHARING, PrefixCache, shared_length, snapshot_marks
+from pyengine.runtime.prefixes import (
+    LONG_PROMPT,
+    WORTH_SHARING,
+    PrefixCache,
+    shared_length,
+    snapshot_marks,
+)
 from pyengine.runtime.request import Request
 from pyengine.runtime.runner import MOST_LOGIT_ROWS, Runner
 from pyengine.runtime.speculation import MOST_DRAFTED, StepCosts
@@ -34,6 +40,7 @@ class _Running:
     request: Request
     state: State
     prompt: Tokens
+    resumed: int  # how much of the prompt was cached
     marks: set[int]  # lengths at which to keep its state for others
 
     @property
@@ -102,7 +109,7 @@ class Scheduler:
                 self._admit()
             if self._running:
                 self._step()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             self._fail_all(error)
         self._posted = bool(self._running or self._waiting)
         if self._posted:
@@ -120,7 +127,7 @@ class Scheduler:
                 self._waiting.append(request)
         self._may_admit = True
 
-    def _fail_all(self, error: Exception) -> None:
+    def _fail_all(self, error: BaseException) -> None:
         for request in [*(each.request for each in self._running), *self._waiting]:
             request.end(error)
         self._running.clear()
@@ -165,7 +172,7 @@ class Scheduler:
             if seen_before >= state.length + WORTH_SHARING:  # two prompts part here; more may
                 marks.add(seen_before)
         request.start(state.length)
-        self._running.append(_Running(request, state, prompt, marks))
+        self._running.append(_Running(request, state, prompt, state.length, marks))
         return True
 
     def _follows_another(self, tokens: Tokens, cached: int) -> bool:
@@ -263,8 +270,8 @@ class Scheduler:
             request.end(error)
             return
         if request.cache:
-            if self._store and state.length // PAGE_TOKENS > segment.position // PAGE_TOKENS:
-                self._save(self._store, running)
+            if self._store:
+                _save(self._store, running, segment.position)
             if running.marks and min(running.marks) <= state.length:
                 running.marks = {mark for mark in running.marks if mark > state.length}
                 self._prefixes.keep(state.snapshot(request.tokens))
@@ -272,14 +279,6 @@ class Scheduler:
         if request.complete:
             self.runner.verify()
             self._retire(running)
-
-    def _save(self, store: PrefixStore, running: _Running) -> None:
-        state, tokens = running.state, running.request.tokens
-        store.save(state, tokens)
-        for mark in running.marks:
-            held = mark == state.length if state.recurrent else mark <= state.length
-            if held and mark % PAGE_TOKENS == 0:
-                store.save(state, tokens, mark)
 
     def _retire(self, running: _Running) -> None:
         request = running.request
@@ -306,3 +305,16 @@ class Scheduler:
             "Use a shorter prompt or kv_type='Q8_0', or free some memory."
         )
         request.end(MemoryError(problem))
+
+
+def _save(store: PrefixStore, running: _Running, before: int) -> None:
+    """Write what the step from length `before` has completed."""
+    state, tokens, end = running.state, running.request.tokens, len(running.prompt)
+    if state.length // PAGE_TOKENS > before // PAGE_TOKENS:
+        store.save(state, tokens)
+        for mark in running.marks:
+            held = mark == state.length if state.recurrent else mark <= state.length
+            if held and mark % PAGE_TOKENS == 0:
+                store.save(state, tokens, mark)
+    if before < end <= state.length and end - running.resumed > LONG_PROMPT:
+        store.save_tail(state, running.prompt)

@@ -38,7 +38,9 @@ class StepCosts:
             surprise = self.ratios[few] * many_seconds / few_seconds / self.ratios[many]
             # One step that the system held up must not put an end to speculation.
             corrected = self.ratios[many] * min(max(surprise, 2 / 3), 3 / 2) ** 0.2
-            self.ratios[many] = max(1.0, corrected)
+            self.ratios[many] = corrected = max(1.0, corrected)
+            # A count that is thought dear is not tried again, so larger ones must speak for it.
+            self.ratios[:many] = [min(ratio, corrected) for ratio in self.ratios[:many]]
 
 
 class Drafter(Protocol):

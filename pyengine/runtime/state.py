@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import mmap as system
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from mmap import ACCESS_COPY, mmap
+from mmap import mmap
 from typing import TypeAlias
 from weakref import WeakSet
 
@@ -38,6 +40,14 @@ def state_bytes(layout: StateLayout, length: int, rows: int) -> int:
     return pages * layout.page_bytes + window_pages * layout.window_page_bytes + recurrent
 
 
+def _map(size: int) -> mmap:
+    """Private, so a forked child has its own; unmapped when freed, so the system gets it back."""
+    if sys.platform == "linux":
+        # A block is soon written all over, and one call is cheaper than hundreds of page faults.
+        return mmap(-1, size, flags=system.MAP_PRIVATE | system.MAP_POPULATE)
+    return mmap(-1, size, access=system.ACCESS_COPY)
+
+
 class Pool:
     """Hands out zeroed blocks within a limit. A block is free once nothing refers to it."""
 
@@ -56,8 +66,7 @@ class Pool:
             try:
                 if self.used + size > self.limit:
                     raise OSError(errno.ENOMEM, "memory_limit is reached")
-                # Private, so a forked child has its own; unmapped, so the system gets it back.
-                block = mmap(-1, size, access=ACCESS_COPY)
+                block = _map(size)
             except OSError:
                 if not self._reclaim():
                     raise

@@ -1,8 +1,10 @@
 """Prefixes that outlive the process: one file for each block of state, in `cache_dir`.
 
 A file is named by a digest of the model, its settings and every token up to the end of its page,
-so prompts share the files of their common pages. It holds MAGIC, a CRC-32 of its name and its
-block, and the block.
+so prompts share the files of their common pages. A tail is the page in which a long prompt is
+likely to part from the next: it is named by the tokens before it, and labelled with its own.
+
+A file holds MAGIC, its label if it is a tail, a CRC-32 of its name, label and block, and the block.
 """
 
 from __future__ import annotations
@@ -15,20 +17,22 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from mmap import mmap
 from pathlib import Path
 
 import numpy as np
 
 from pyengine.native import PAGE_TOKENS, StateLayout
+from pyengine.runtime.prefixes import QUESTION_LENGTHS, needs_snapshots, shared_length
 from pyengine.runtime.state import Pool, Prefix, State, Tokens, first_window_page
 
 log = logging.getLogger(__name__)
 
 MAGIC = b"pyengine state 1\n"
 BUDGET = 2 << 30
-_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(page|window|recurrent)(\.\w+\.part)?")
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(page|tail|window|recurrent)(\.\w+\.part)?")
+_LABEL_BYTES = 4 * PAGE_TOKENS
 
 
 class PrefixStore:
@@ -51,33 +55,58 @@ class PrefixStore:
         if sum(size for _, _, size in files) > BUDGET // 2:
             return
         now = time.time()
-        try:
+        with self._warning_once():
             for order, (path, index, _) in enumerate(files):
                 if not path.exists():
                     self._write(path, _block(state, path.suffix, index))
                 # Later pages are of no use without earlier ones, so they look older and go first.
                 os.utime(path, (now, now - order / 1000))
+
+    def save_tail(self, state: State, prompt: Tokens) -> None:
+        """Only state that can be rewound serves a part of a page."""
+        index = (len(prompt) - QUESTION_LENGTHS[0]) // PAGE_TOKENS
+        if index > 0 and state.layout.page_bytes and not needs_snapshots(state.layout):
+            path = self._path(self._keys(prompt)[index - 1], ".tail")
+            label = prompt[index * PAGE_TOKENS :][:PAGE_TOKENS].tobytes()
+            with self._warning_once():
+                self._write(path, state.pages[index], label.ljust(_LABEL_BYTES, b"\xff"))
+
+    def resume(self, state: State, tokens: Tokens, pool: Pool) -> None:
+        """Move `state` further into `tokens`, if the files reach further."""
+        keys = self._keys(tokens)
+        try:
+            self._resume_pages(state, tokens, keys, pool)
+            if index := state.length // PAGE_TOKENS:
+                self._resume_tail(state, tokens, self._path(keys[index - 1], ".tail"), pool)
+        except OSError as error:
+            log.info("Not using a saved prompt: %s", error)
+
+    @contextmanager
+    def _warning_once(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             if not self._warned:
                 log.warning("Cannot save prompts in %s: %s", self._folder, error)
             self._warned = True
 
-    def resume(self, state: State, tokens: Tokens, pool: Pool) -> None:
-        """Move `state` further into `tokens`, if the files reach further."""
-        keys = self._keys(tokens)
+    def _resume_tail(self, state: State, tokens: Tokens, path: Path, pool: Pool) -> None:
+        if not path.exists():
+            return
+        index, block = state.length // PAGE_TOKENS, pool.allocate(self._layout.page_bytes)
+        start, label = index * PAGE_TOKENS, _read(path, block, _LABEL_BYTES)
+        length = start + shared_length(np.frombuffer(label, np.int32), tokens[start:])
+        if length > state.length:
+            state.resume(Prefix(tokens[:length], pages=[*state.pages[:index], block]), length)
+
+    def _resume_pages(self, state: State, tokens: Tokens, keys: list[str], pool: Pool) -> None:
         if self._layout.page_bytes:
             missing = (i for i, key in enumerate(keys) if not self._path(key, ".page").exists())
-            del keys[next(missing, len(keys)) :]
+            keys = keys[: next(missing, len(keys))]
         while len(keys) * PAGE_TOKENS > state.length:
             if all(path.exists() for path, _, _ in self._snapshot_files(keys)):
-                try:
-                    prefix = self._load(state, keys, tokens, pool)
-                except OSError as error:
-                    log.info("Not using a saved prompt: %s", error)
-                else:
-                    state.resume(prefix, len(prefix.tokens))
-                return
-            keys.pop()
+                state.resume(self._load(state, keys, tokens, pool), len(keys) * PAGE_TOKENS)
+            keys = keys[:-1]
 
     def _keys(self, tokens: Tokens) -> list[str]:
         """One for each full page."""
@@ -110,19 +139,22 @@ class PrefixStore:
         recurrent = None
         now = time.time()
         for order, (path, index, size) in enumerate(self._files(keys, resumable=True)):
-            if path.suffix == ".window":
-                windows[index] = _read(path, pool.allocate(size))
-            elif path.suffix == ".recurrent":
-                recurrent = _read(path, pool.allocate(size))
-            elif index == len(pages):
-                pages.append(_read(path, pool.allocate(size)))
             with suppress(OSError):  # the folder may be read-only
                 os.utime(path, (now, now - order / 1000))
+            if path.suffix == ".page" and index < len(pages):
+                continue
+            _read(path, block := pool.allocate(size))
+            if path.suffix == ".window":
+                windows[index] = block
+            elif path.suffix == ".recurrent":
+                recurrent = block
+            else:
+                pages.append(block)
         length = len(keys) * PAGE_TOKENS
         return Prefix(tokens[:length], length, pages, windows, recurrent)
 
-    def _write(self, path: Path, block: mmap) -> None:
-        header = _header(path, block)
+    def _write(self, path: Path, block: mmap, label: bytes = b"") -> None:
+        header = _header(path, label, block)
         size = len(header) + len(block)
         if self._room < size:
             self._make_room(size)
@@ -160,17 +192,19 @@ def _block(state: State, kind: str, index: int) -> mmap:
     return block
 
 
-def _header(path: Path, block: mmap) -> bytes:
-    return MAGIC + zlib.crc32(block, zlib.crc32(path.name.encode())).to_bytes(4)
+def _header(path: Path, label: bytes, block: mmap) -> bytes:
+    return MAGIC + label + zlib.crc32(block, zlib.crc32(path.name.encode() + label)).to_bytes(4)
 
 
-def _read(path: Path, block: mmap) -> mmap:
+def _read(path: Path, block: mmap, label_bytes: int = 0) -> bytes:
+    """Fill `block`, and return the label."""
     with path.open("rb") as file:
         if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid != os.geteuid():
             raise OSError(f"{path} belongs to another user")
-        header = file.read(len(MAGIC) + 4)
+        header = file.read(len(MAGIC) + label_bytes + 4)
         whole = file.readinto(block) == len(block) and not file.read(1)
-    if not whole or header != _header(path, block):
+    label = header[len(MAGIC) : -4]
+    if not whole or header != _header(path, label, block):
         path.unlink(missing_ok=True)
         raise OSError(f"{path} was damaged, and will be written anew")
-    return block
+    return label

@@ -23,9 +23,20 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-def test_a_prefix_outlives_its_model(each_kind, tmp_path):
-    assert ask(each_kind, tmp_path) == 0
-    assert ask(each_kind, tmp_path, question=2, threads=2) == 640
+@pytest.mark.parametrize(("family", "cached"), [("llama", 700), ("gemma3", 640), ("lfm2", 640)])
+def test_a_prefix_outlives_its_model(folders, family, cached, tmp_path):
+    assert ask(folders(family), tmp_path) == 0
+    assert ask(folders(family), tmp_path, question=2, threads=2) == cached
+
+
+def test_a_tail_may_be_part_filled_and_its_label_is_checked(folders, tmp_path):
+    ask(folders(), tmp_path, document=DOCUMENT[:680])
+    assert ask(folders(), tmp_path, document=DOCUMENT[:680]) == 699
+    [tail] = tmp_path.glob("*.tail")
+    data = bytearray(tail.read_bytes())
+    data[len(store.MAGIC) + 4 * 50] ^= 1
+    tail.write_bytes(data)
+    assert ask(folders(), tmp_path, document=DOCUMENT[:680]) == 640
 
 
 def test_a_system_message_outlives_its_model(each_kind, tmp_path):
@@ -41,9 +52,11 @@ def test_a_system_message_outlives_its_model(each_kind, tmp_path):
 
 
 def test_files_are_private_and_hardly_larger_than_the_keys_and_values(folders, tmp_path):
-    ask(folders(), tmp_path / "new")
+    ask(folders(max_position_embeddings=4096), tmp_path / "new", document=random_tokens(2030))
     layers, heads, head_size, half_float = 2, 2, 32, 2
-    assert 0 < size_of(tmp_path / "new") <= 1.05 * 728 * 2 * layers * heads * head_size * half_float
+    assert (
+        0 < size_of(tmp_path / "new") <= 1.05 * 2058 * 2 * layers * heads * head_size * half_float
+    )
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
@@ -66,7 +79,7 @@ def test_cache_false_neither_writes_nor_reads(folders, tmp_path):
 )
 def test_a_damaged_file_is_a_miss_and_is_mended(folders, tmp_path, damage):
     ask(folders(), tmp_path)
-    first_page = max(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime)
+    first_page = max(tmp_path.glob("*.page"), key=lambda path: path.stat().st_mtime)
     first_page.write_bytes(damage(first_page.read_bytes()))
     assert ask(folders(), tmp_path) == 0
     assert ask(folders(), tmp_path) == 704
@@ -74,7 +87,7 @@ def test_a_damaged_file_is_a_miss_and_is_mended(folders, tmp_path, damage):
 
 def test_a_file_under_anothers_name_is_a_miss(folders, tmp_path):
     ask(folders(), tmp_path)
-    shutil.copy(*sorted(tmp_path.iterdir())[:2])
+    shutil.copy(*sorted(tmp_path.glob("*.page"))[:2])
     assert ask(folders(), tmp_path) == 0
 
 
