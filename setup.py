@@ -1,7 +1,9 @@
 """Builds the Cython modules, and the kernels once for each instruction set."""
 
 import os
+import platform
 import subprocess
+import sys
 import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,15 +18,28 @@ FLAGS = ["-std=c++17", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-stri
 KERNEL_FLAGS = ["-O2", "-ftree-vectorize", "-fno-exceptions", "-fno-rtti", "-fno-wrapv"]
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
 JOBS = os.cpu_count() or 1
+LINK_FLAGS = []
+OPTIONS = {}
+
+if sys.platform == "win32":
+    # The kernels need GCC's vector types. MinGW's runtime is linked in, since Python does not
+    # look for DLLs on PATH, and GCC there aligns its stack too loosely for AVX.
+    OPTIONS = {"build_ext": {"compiler": "mingw32"}}
+    FLAGS += ["-O2", "-DMS_WIN64", "-Wa,-muse-unaligned-vector-move"]
+    LINK_FLAGS += ["-static"]
+elif sys.platform == "darwin":
+    # Python may ask for two CPU families in one file, but a target's flags suit only one.
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 
 class BuildWithTargets(build_ext):
     def build_extensions(self) -> None:
         compile_openmp, link_openmp = self.openmp_flags()
         for extension in self.extensions:
-            extension.extra_compile_args = FLAGS + compile_openmp
+            extension.extra_compile_args = FLAGS + compile_openmp + extension.extra_compile_args
+            extension.extra_link_args = LINK_FLAGS
             if extension.name.endswith(".executor"):
-                extension.extra_link_args = link_openmp
+                extension.extra_link_args = LINK_FLAGS + link_openmp
             if extension.name.endswith(".kernels"):
                 self.add_targets(extension)
         self.parallel = self.parallel or JOBS
@@ -61,10 +76,15 @@ class BuildWithTargets(build_ext):
         return compiled
 
     def accepts(self, flags: list[str], link_flags: list[str], code: str) -> bool:
+        linker = self.compiler.linker_so
+        if sys.platform == "darwin":
+            from _osx_support import compiler_fixup
+
+            linker = compiler_fixup(linker, [])  # applies ARCHFLAGS
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
             source.write_text(code, encoding="utf-8")
-            command = [*self.compiler.linker_so, *flags, source, *link_flags, "-o", f"{source}.so"]
+            command = [*linker, *flags, source, *link_flags, "-o", f"{source}.so"]
             return subprocess.run(command, capture_output=True).returncode == 0
 
 
@@ -80,4 +100,5 @@ directives = {"language_level": 3, "cdivision": True, "auto_pickle": False, "bin
 setup(
     ext_modules=cythonize([modules], build_dir="build/cython", compiler_directives=directives),
     cmdclass={"build_ext": BuildWithTargets},
+    options=OPTIONS,
 )

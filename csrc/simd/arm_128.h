@@ -4,7 +4,8 @@
 constexpr int LANES = 4;
 #include "vectors.h"
 
-constexpr int TILE_QUERIES = 4, TILE_VECTORS = 4;
+// 24 sums, four vectors and a factor fit in the 32 registers.
+constexpr int TILE_QUERIES = 6, TILE_VECTORS = 4;
 constexpr int SIGNED_BIAS = 0;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

@@ -3,15 +3,28 @@
 
 #include "arm_128.h"
 
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4, DIRECT_TOKENS = 3;
+// Pairing the operands takes most of what smmla saves; with four tokens it would take all.
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6, DIRECT_TOKENS = 4;
 
 #include "arm_quads.h"
+
+// Turns two tokens' sums of four rows into two squares of two tokens by two rows, or back.
+INLINE void exchange_halves(Ints (&sums)[TILE_GROUPS][TILE_TOKENS]) {
+    UNROLL for (int g = 0; g < TILE_GROUPS; g++)
+        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
+            Words first = (Words)sums[g][t], second = (Words)sums[g][t + 1];
+            sums[g][t] = (Ints)interleave<2, 0>(first, second);
+            sums[g][t + 1] = (Ints)interleave<2, 1>(first, second);
+        }
+}
 
 // A full tile: smmla multiplies two tokens by two rows, eight columns at a time.
 template <int LARGEST, int STEPS>
 INLINE void dot(Ints (&sums)[TILE_GROUPS][TILE_TOKENS], const Words *const (&codes)[TILE_GROUPS],
                 const int8_t *const (&inputs)[TILE_TOKENS]) {
-    Ints squares[TILE_GROUPS][TILE_TOKENS] = {};  // [t]: rows 0 and 1; [t + 1]: rows 2 and 3
+    // Half a block is too short to repay the exchanges, so sdot takes it.
+    if (STEPS < 8) return dot<LARGEST, STEPS, TILE_GROUPS, TILE_TOKENS>(sums, codes, inputs);
+    exchange_halves(sums);
     UNROLL for (int step = 0; step < STEPS; step += 2)
         UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
             Words first = load<Words>(inputs[t] + step / 4 * 16);
@@ -20,15 +33,10 @@ INLINE void dot(Ints (&sums)[TILE_GROUPS][TILE_TOKENS], const Words *const (&cod
                                                     : interleave<2, 0>(first, second));
             UNROLL for (int g = 0; g < TILE_GROUPS; g++) {
                 Words left = codes[g][step], right = codes[g][step + 1];
-                Ints *square = &squares[g][t];
+                Ints *square = &sums[g][t];
                 square[0] = vmmlaq_s32(square[0], tokens, (int8x16_t)interleave<1, 0>(left, right));
                 square[1] = vmmlaq_s32(square[1], tokens, (int8x16_t)interleave<1, 1>(left, right));
             }
         }
-    UNROLL for (int g = 0; g < TILE_GROUPS; g++)
-        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
-            Words low = (Words)squares[g][t], high = (Words)squares[g][t + 1];
-            sums[g][t] += (Ints)interleave<2, 0>(low, high);
-            sums[g][t + 1] += (Ints)interleave<2, 1>(low, high);
-        }
+    exchange_halves(sums);
 }

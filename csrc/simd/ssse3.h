@@ -6,7 +6,8 @@ constexpr int LANES = 4;
 
 #include "soft_halves.h"
 
-constexpr int TILE_GROUPS = 4, TILE_TOKENS = 2, DIRECT_TOKENS = 2;
+// Instructions overwrite an operand, so with 16 registers any larger tile spills.
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2, DIRECT_TOKENS = 2;
 constexpr int TILE_QUERIES = 4, TILE_VECTORS = 2;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
