@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from pyengine.runtime.engine import engine
 from pyengine.runtime.feed import Feed, FeedRequest
 from pyengine.runtime.generation import Generation
 from pyengine.runtime.info import ModelInfo
+from pyengine.runtime.memory import make_room_for_grammars
 from pyengine.runtime.reply import Reply
 from pyengine.runtime.request import wait_for
 from pyengine.runtime.scheduler import Scheduler
@@ -55,6 +57,7 @@ class Calls:
         self._draft = draft
         self._recommended = recommended
         self._grammars = Grammars(tokenizer, info.vocabulary_size)
+        self._room_for_grammars = scheduler.pool.limit == math.inf
         self._closed = threading.Event()
 
     def options(self, given: Mapping[str, object], *, chat: bool) -> Options:
@@ -171,11 +174,21 @@ class Calls:
         if room == 0 and options["max_tokens"] != 0:
             raise self._overflow(f"The input's {len(tokens)} tokens leave none for a reply", advice)
         tools, reasoning = (chat[1], chat[0].reasoning) if chat else (None, None)
+        if not self._room_for_grammars and (options["schema"] is not None or options["tools"]):
+            engine.call(self._make_room_for_grammars)
         constraint = self._grammars.constraint(options["schema"], tools, reasoning)
         sampler = Sampler(options, tokens, self.info.vocabulary_size)
         speculator = self._speculator(tokens, sampler, options) if options["speculate"] else None
         transcript = Transcript(self.tokenizer, options, chat)
         return Generation(tokens, options, room, sampler, transcript, constraint, speculator)
+
+    def _make_room_for_grammars(self) -> None:
+        if not self._room_for_grammars:
+            scheduler = self.scheduler
+            make_room_for_grammars(
+                scheduler.pool, scheduler.runner.layout, self.info.vocabulary_size
+            )
+            self._room_for_grammars = True
 
     def _speculator(self, prompt: list[int], sampler: Sampler, options: Options) -> Speculator:
         drafters: list[Drafter] = [NgramDrafter(prompt)]

@@ -7,16 +7,19 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from pyengine.architectures import Network
-from pyengine.native import PAGE_TOKENS, Plan
+from pyengine.native import PAGE_TOKENS, Plan, StateLayout
 from pyengine.runtime.info import MemoryEstimate
 from pyengine.runtime.runner import MOST_LOGIT_ROWS
-from pyengine.runtime.state import state_bytes
+from pyengine.runtime.state import Pool, state_bytes
 
 # Resident sizes, measured on Linux.
 INTERPRETER_BYTES = 42_000_000  # Python with NumPy, Jinja and pyengine
 _BYTES_PER_VOCABULARY_TOKEN = 280
 # A token reads one row of a table. The system maps its neighbours too, but tokens repeat.
 _TABLE_BYTES_PER_TOKEN = 16_000
+# Attention's partial results, and what the tokenizer and the prefix cache note of a long text.
+_WORKING_BYTES_PER_TOKEN, _MOST_WORKING_BYTES = 9000, 20_000_000
+_GRAMMAR_BYTES_PER_VOCABULARY_TOKEN = 600
 _LEAST_CONTEXT = 4 * PAGE_TOKENS
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE)
@@ -39,7 +42,8 @@ def estimate(network: Network, plan: Plan, context_length: int) -> MemoryEstimat
     parts = (
         _resident_weights(network, plan, context_length),
         state_bytes(plan.layout, context_length, plan.rows),
-        plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS),
+        plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS)
+        + min(_WORKING_BYTES_PER_TOKEN * context_length, _MOST_WORKING_BYTES),
         INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_TOKEN * network.vocabulary_size,
     )
     return MemoryEstimate(*parts, total=sum(parts))
@@ -65,6 +69,17 @@ def combined(model: MemoryEstimate, draft: MemoryEstimate) -> MemoryEstimate:
         model.overhead,
         model.total + draft.total - draft.overhead,
     )
+
+
+def make_room_for_grammars(pool: Pool, layout: StateLayout, vocabulary_size: int) -> None:
+    """llguidance's index of the vocabulary is built on first use, at the expense of state."""
+    size = _GRAMMAR_BYTES_PER_VOCABULARY_TOKEN * vocabulary_size
+    if (lacking := size + state_bytes(layout, _LEAST_CONTEXT, _LEAST_CONTEXT) - pool.limit) > 0:
+        raise MemoryError(
+            f"schema and tools take {megabytes(size)}, for which memory_limit leaves no room. "
+            f"Raise it by at least {megabytes(lacking + 5e5)}."
+        )
+    pool.shrink(size)
 
 
 def fitting_context(

@@ -302,7 +302,7 @@ class Scheduler:
         request = self._running.pop().request
         problem = (
             f"No memory for the state of {len(request.tokens)} tokens ({shortage.strerror}). "
-            "Use a shorter prompt or kv_type='Q8_0', or free some memory."
+            "Use a shorter prompt or kv_type='Q8_0', or allow more memory."
         )
         request.end(MemoryError(problem))
 

@@ -74,6 +74,11 @@ class Pool:
                 self._blocks[size].add(block)
                 return block
 
+    def shrink(self, size: int) -> None:
+        self.limit -= size
+        while self.used > self.limit and self._reclaim():
+            pass
+
     def copy(self, source: mmap) -> mmap:
         block = self.allocate(len(source))
         block[:] = source

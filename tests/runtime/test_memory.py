@@ -43,6 +43,20 @@ def test_a_full_context_fits_the_estimate_whatever_was_cached(each_kind):
             assert len(reply.tokens) == 1024 - length
 
 
+def test_grammars_are_paid_for_once_out_of_the_limit(folders):
+    with load(folders(), memory_limit=pyengine.inspect(folders()).memory.total) as model:
+        limits = [pool_of(model).limit]
+        for _ in range(2):
+            assert model.generate("a", schema=["yes"]).parsed == "yes"
+            limits.append(pool_of(model).limit)
+    assert limits[0] > limits[1] == limits[2]
+    least = pyengine.inspect(folders(), context_length=256).memory.total
+    with load(folders(), memory_limit=least) as model:
+        with pytest.raises(MemoryError, match="memory_limit leaves no room"):
+            model.generate("a", schema=["yes"])
+        assert len(model.generate("a", max_tokens=3, ignore_eos=True).tokens) == 3
+
+
 def test_an_8_bit_cache_is_about_half_the_size_and_close(folders, model):
     with load(folders(), kv_type="Q8_0") as small:
         assert small.info.memory.state < 0.6 * model.info.memory.state
