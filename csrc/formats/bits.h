@@ -32,11 +32,11 @@ INLINE Floats signed_byte(Words words, int index) {
 
 INLINE Floats high_half(Words words) { return from_halves(words >> 16); }
 
-// Adds `flag` to each byte i of `codes` for which bit 4 * nibble + i of `bits` is set.
-INLINE Words flag_bytes(Words codes, Words bits, int nibble, uint8_t flag) {
+// Byte i is `flag`, which is at most 16, if bit 4 * nibble + i of `bits` is set; else zero.
+INLINE Words flags(Words bits, int nibble, uint8_t flag) {
     Words own_byte = (Words)(lane_numbers() % 4 * each_byte(4)) + each_byte(nibble / 2);
-    Bytes tested = (Bytes)(pick_bytes(bits, own_byte) & (0x08040201u << nibble % 2 * 4));
-    return (Words)(tested != 0 ? (Bytes)codes + flag : (Bytes)codes);
+    Words copies = pick_bytes(bits, own_byte) << (nibble % 2 ? 0 : 4);
+    return (Words)smaller((Bytes)(copies & 0x80402010), Bytes{} + flag);
 }
 
 // Sixteen bytes, repeated for pick_bytes.

@@ -28,7 +28,7 @@ INLINE Floats odd_number(Words n) { return to_floats(2 * n + 1); }
 struct IQ2_XXS : Format<256, 66, CodeBlock<127, 64>> {
     UNPACK {
         Words levels = byte_table(rows.grid);
-        Floats scale = from_halves(rows.at(0)[0]) * 0.125f;
+        Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<16>(2);
         for (int sub = 0; sub < 8; sub++) {
             Block block;
@@ -47,7 +47,7 @@ struct IQ2_XXS : Format<256, 66, CodeBlock<127, 64>> {
 struct IQ2_XS : Format<256, 74, CodeBlock<127, 64, 2>> {
     UNPACK {
         Words levels = byte_table(rows.grid);
-        Floats scale = from_halves(rows.at(0)[0]) * 0.125f;
+        Floats scale = rows.half(0) * 0.125f;
         auto shorts = rows.at<16>(2);
         auto tail = rows.at(58);
         for (int sub = 0; sub < 8; sub++) {
@@ -67,7 +67,7 @@ struct IQ2_XS : Format<256, 74, CodeBlock<127, 64, 2>> {
 struct IQ2_S : Format<256, 82, CodeBlock<127, 64, 2>> {
     UNPACK {
         Words levels = byte_table(rows.grid);
-        Floats scale = from_halves(rows.at(0)[0]) * 0.125f;
+        Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<20>(2);
         for (int sub = 0; sub < 8; sub++) {
             Block block;
@@ -87,7 +87,7 @@ struct IQ2_S : Format<256, 82, CodeBlock<127, 64, 2>> {
 struct IQ3_XXS : Format<256, 98, CodeBlock<127, 64>> {
     UNPACK {
         Words levels = byte_table(rows.grid);
-        Floats scale = from_halves(rows.at(0)[0]) * 0.25f;
+        Floats scale = rows.half(0) * 0.25f;
         auto words = rows.at<24>(2);
         for (int sub = 0; sub < 8; sub++) {
             Block block;
@@ -107,7 +107,7 @@ struct IQ3_XXS : Format<256, 98, CodeBlock<127, 64>> {
 struct IQ3_S : Format<256, 110, CodeBlock<127, 64>> {
     UNPACK {
         Words levels = byte_table(rows.grid);
-        Floats scale = from_halves(rows.at(0)[0]);
+        Floats scale = rows.half(0);
         auto words = rows.at<20>(2);
         auto tail = rows.at<8>(78);
         for (int sub = 0; sub < 8; sub++) {
@@ -137,7 +137,7 @@ INLINE void set_eighths(Words *codes, Words entry, Words lowered) {
 // scale, indices[32], 8 shorts of four high index triples, a three-bit scale and a shift's sign
 struct IQ1_S : Format<256, 50, CodeBlock<31, 9>> {
     UNPACK {
-        Floats scale = from_halves(rows.at(0)[0]) * 0.125f;
+        Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<12>(2);
         for (int sub = 0; sub < 8; sub++) {
             Block block;

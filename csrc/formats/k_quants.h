@@ -7,8 +7,7 @@
 struct Q2_K : Format<256, 84, CodeBlock<3, 0, 2, true>> {
     UNPACK {
         auto terms = rows.at(0);
-        Words tail = rows.at(68)[3];
-        Floats scale = from_halves(tail), minimum = high_half(tail);
+        Floats scale = rows.half(80), minimum = rows.half(82);
         UNROLL for (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(16 + 32 * half);
             UNROLL for (int quarter = 0; quarter < 4; quarter++) {
@@ -30,7 +29,7 @@ struct Q3_K : Format<256, 110, CodeBlock<7, 4, 2>> {
     UNPACK {
         auto thirds = rows.at<8>(0);
         auto packed = rows.at(92);
-        Floats scale = high_half(rows.at(94)[3]);
+        Floats scale = rows.half(108);
         UNROLL for (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(32 + 32 * half);
             UNROLL for (int quarter = 0; quarter < 4; quarter++) {
@@ -84,7 +83,7 @@ using Q5_K = NibbleK<5>;
 struct Q6_K : Format<256, 210, CodeBlock<63, 32, 2>> {
     UNPACK {
         auto scales = rows.at(192);
-        Floats scale = high_half(rows.at(194)[3]);
+        Floats scale = rows.half(208);
         UNROLL for (int half = 0; half < 2; half++) {
             auto nibbles = rows.at<16>(64 * half);
             auto pairs = rows.at<8>(128 + 32 * half);

@@ -13,7 +13,7 @@ constexpr int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 
 struct IQ4_NL : Format<32, 18, SignedBlock> {
     UNPACK {
         Block block;
-        block.scale() = from_halves(rows.at(0)[0]);
+        block.scale() = rows.half(0);
         split_nibbles(block.codes, rows.at(2));
         to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS)));
         emit(block);

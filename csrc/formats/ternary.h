@@ -20,7 +20,7 @@ struct TQ1_0 : Format<256, 54, TernaryBlock> {
         auto bytes = rows.at<12>(0);
         Words last = rows.at(36)[3];
         Block block;
-        block.scale() = high_half(rows.at(38)[3]);
+        block.scale() = rows.half(52);
         UNROLL for (int sub = 0; sub < 8; sub++) {
             UNROLL for (int i = 0; i < 8; i++)
                 block.codes[i] = next_digits(sub < 5            ? bytes.words[i]
@@ -35,7 +35,7 @@ struct TQ1_0 : Format<256, 54, TernaryBlock> {
 struct TQ2_0 : Format<256, 66, TernaryBlock> {
     UNPACK {
         Block block;
-        block.scale() = high_half(rows.at(50)[3]);
+        block.scale() = rows.half(64);
         for (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(32 * half);
             UNROLL for (int quarter = 0; quarter < 4; quarter++) {
@@ -50,10 +50,10 @@ struct TQ2_0 : Format<256, 66, TernaryBlock> {
 struct Q1_0 : Format<128, 18, TernaryBlock> {
     UNPACK {
         Block block;
-        block.scale() = from_halves(rows.at(0)[0]);
+        block.scale() = rows.half(0);
         auto bits = rows.at(2);
         UNROLL for (int sub = 0; sub < 4; sub++) {
-            UNROLL for (int i = 0; i < 8; i++) block.codes[i] = flag_bytes(Words{}, bits[sub], i, 2);
+            UNROLL for (int i = 0; i < 8; i++) block.codes[i] = flags(bits[sub], i, 2);
             emit(block);
         }
     }

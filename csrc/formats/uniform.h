@@ -7,7 +7,7 @@
 struct Q4_0 : Format<32, 18, CodeBlock<15, 8>> {
     UNPACK {
         Block block;
-        block.scale() = from_halves(rows.at(0)[0]);
+        block.scale() = rows.half(0);
         split_nibbles(block.codes, rows.at(2));
         emit(block);
     }
@@ -33,7 +33,7 @@ struct Q5_0 : Format<32, 22, CodeBlock<31, 16>> {
         block.scale() = from_halves(head[0]);
         split_nibbles(block.codes, rows.at(6));
         UNROLL for (int i = 0; i < 8; i++)
-            block.codes[i] = flag_bytes(block.codes[i], head[(i + 4) / 8], (i + 4) % 8, 16);
+            block.codes[i] |= flags(head[(i + 4) / 8], (i + 4) % 8, 16);
         emit(block);
     }
 };
@@ -46,7 +46,7 @@ struct Q5_1 : Format<32, 24, CodeBlock<31, 0, 1, true>> {
         block.scale() = from_halves(head[0]);
         block.offset() = -high_half(head[0]);
         split_nibbles(block.codes, rows.at(8));
-        UNROLL for (int i = 0; i < 8; i++) block.codes[i] = flag_bytes(block.codes[i], head[1], i, 16);
+        UNROLL for (int i = 0; i < 8; i++) block.codes[i] |= flags(head[1], i, 16);
         emit(block);
     }
 };
@@ -55,7 +55,7 @@ struct Q5_1 : Format<32, 24, CodeBlock<31, 0, 1, true>> {
 struct Q8_0 : Format<32, 34, SignedBlock> {
     UNPACK {
         Block block;
-        block.scale() = from_halves(rows.at(0)[0]);
+        block.scale() = rows.half(0);
         auto bytes = rows.at<8>(2);
         UNROLL for (int i = 0; i < 8; i++) block.codes[i] = from_signed(bytes[i]);
         emit(block);

@@ -90,10 +90,30 @@ struct FloatBlock {
     }
 };
 
+// The compiler may assume nothing about the result.
+template <class Value>
+INLINE Value opaque(Value value) {
+    __asm__ volatile("" : "+r"(value));
+    return value;
+}
+
+// The address of each row is one of a few bases plus one of three strides, which an instruction
+// adds for free. Shown all that, the compiler would compute the sums ahead and spill them.
+struct RowAddresses {
+    const uint8_t *bases[LANES / 4];
+    size_t strides[4];
+
+    INLINE RowAddresses(const uint8_t *first, size_t stride, size_t triple)
+        : strides{0, stride, 2 * stride, triple} {
+        UNROLL for (int i = 0; i < LANES / 4; i++) bases[i] = opaque(first + 4 * strides[i]);
+    }
+    INLINE const uint8_t *operator[](int row) const { return bases[row / 4] + strides[row % 4]; }
+};
+
 // One stored block of each of LANES rows, as an unpacker reads it.
 struct Rows {
     const uint8_t *first;
-    size_t stride;
+    size_t stride, triple_stride;
     const uint32_t *grid;
 
     // COUNT words from byte `offset`. All must lie inside the block, even those left unused.
@@ -101,10 +121,30 @@ struct Rows {
     INLINE Columns<COUNT> at(int offset) const {
         Columns<COUNT> columns;
         UNROLL for (int word = 0; word < COUNT; word += 4) {
-            Columns<4> four = load_columns(first + offset + 4 * word, stride);
+            RowAddresses rows(first + offset + 4 * word, stride, triple_stride);
+            Columns<4> four = transpose([&](int row) __attribute__((always_inline)) {
+                auto quarter = [&](int i) { return rows[row + 4 * i]; };
+                if constexpr (LANES == 4) return load<Words>(quarter(0));
+                else return load_quarters(quarter);
+            });
             UNROLL for (int i = 0; i < 4; i++) columns.words[word + i] = four[i];
         }
         return columns;
+    }
+
+    // One half-precision number of each row. The scalar units gather it: the vector ones are busy.
+    INLINE Floats half(int offset) const {
+        RowAddresses rows(first + offset, stride, triple_stride);
+        Vector<uint64_t, LANES / 4> fours = {};
+        UNROLL for (int four = 0; four < LANES / 4; four++) {
+            uint64_t halves = load<uint16_t>(rows[4 * four + 3]);
+            UNROLL for (int row = 2; row >= 0; row--) {
+                halves = opaque(halves << 16);  // so that the next is one load into its low bits
+                memcpy(&halves, rows[4 * four + row], sizeof(uint16_t));
+            }
+            fours[four] = halves;
+        }
+        return load_halves((const uint16_t *)&fours);
     }
 };
 

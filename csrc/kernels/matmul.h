@@ -5,62 +5,59 @@
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
 constexpr int CACHE_LINE = 64;
-constexpr int LARGEST_STORED_BLOCK = 256;  // values
-constexpr int PANEL_BYTES = 40 * 1024;     // about the first-level cache
+constexpr int PANEL_BYTES = 20 * 1024;  // leaves room in the first-level cache for the rest
 
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
 
 INLINE void prefetch(const uint8_t *from, int bytes) {
-    for (int offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(from + offset, 0, 2);
+    UNROLL for (int offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(from + offset);
 }
 
-// A few tokens: each unpacked block goes straight to the multiplies. Memory sets the pace, so
-// the next rows are prefetched, in address order, at the rate that these are read.
+// One token: each unpacked block goes straight to the multiplies. Memory sets the pace, so the
+// next rows are prefetched, in address order, at the rate that these are read.
 template <class Format>
-void multiply_directly(const Product &product, Rows rows, const uint8_t *next, Floats *sums) {
+Floats multiply_directly(Rows rows, int columns, const void *token, const uint8_t *next) {
     using Block = typename Format::Block;
-    using Input = typename Block::Input;
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
     constexpr int SHARE = (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS;
-    const void *const *inputs = product.inputs;
-    const int tokens = product.tokens;
-    size_t index = 0;
-    for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
+    auto *input = (const typename Block::Input *)token;
+    Floats sum[1][1] = {};
+    for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
             prefetch(next, SHARE);
             next += SHARE;
-            int t = 0;
-            do {
-                Floats sum[1][1] = {{sums[t * TILE_GROUPS]}};
-                Block::accumulate(sum, &block, {(const Input *)inputs[t] + index});
-                sums[t * TILE_GROUPS] = sum[0][0];
-            } while (++t < tokens);
-            index++;
+            Block::accumulate(sum, &block, {input++});
         });
+    return sum[0][0];
 }
 
+// Spreads the prefetching of the next strip evenly over the work on this one.
+struct Lookahead {
+    // What it takes to unpack a block, where a token's multiplies by a block take 1.
+    static constexpr int UNPACKING_COST = 4;
+
+    const uint8_t *next, *due;
+    size_t rate;  // bytes for each unit of cost
+
+    INLINE void advance(int cost) {
+        for (due += cost * rate; next < due; next += CACHE_LINE) prefetch(next, CACHE_LINE);
+    }
+};
+
 template <class Format>
-__attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Format::Block *panel) {
+__attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Format::Block *panel,
+                                            Lookahead &lookahead) {
+    Lookahead ahead = lookahead;
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
+            ahead.advance(Lookahead::UNPACKING_COST);
             *panel = block;
             panel += TILE_GROUPS;
         });
+    lookahead = ahead;
 }
-
-// Spreads the prefetching of the next strip over the tiles of this one.
-struct Lookahead {
-    const uint8_t *next;
-    size_t step;  // bytes for each block of each tile
-
-    INLINE void advance() {
-        prefetch(next, step);
-        next += step;
-    }
-};
 
 template <class Block, int TOKENS = TILE_TOKENS>
 void multiply_panel(const Block *panel, int first, int blocks, const void *const *inputs,
@@ -70,14 +67,14 @@ void multiply_panel(const Block *panel, int first, int blocks, const void *const
     for (; tokens >= TOKENS; tokens -= TOKENS, inputs += TOKENS, sums += TOKENS) {
         Floats tile[TILE_GROUPS][TOKENS];
         const Input *starts[TOKENS];
-    UNROLL for (int t = 0; t < TOKENS; t++) {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
             starts[t] = (const Input *)inputs[t] + first;
             UNROLL for (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
         }
         for (int index = 0; index < blocks; index++) {
             const Input *current[TOKENS];
             UNROLL for (int t = 0; t < TOKENS; t++) current[t] = starts[t] + index;
-            ahead.advance();
+            ahead.advance(TILE_GROUPS * TOKENS);
             Block::accumulate(tile, panel + index * TILE_GROUPS, current);
         }
         UNROLL for (int t = 0; t < TOKENS; t++)
@@ -85,26 +82,29 @@ void multiply_panel(const Block *panel, int first, int blocks, const void *const
     }
     lookahead = ahead;
     if constexpr (TOKENS > 1)
-        if (tokens) multiply_panel<Block, TOKENS - 1>(panel, first, blocks, inputs, sums, tokens, lookahead);
+        if (tokens)
+            multiply_panel<Block, TOKENS - 1>(panel, first, blocks, inputs, sums, tokens,
+                                              lookahead);
 }
 
-// Many tokens: unpack once to a panel, which a tile that knows no format reuses.
+// Several tokens: unpack once to a panel, which a tile that knows no format reuses.
 template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
     constexpr int FITTING = PANEL_BYTES / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
-    constexpr int PANEL_COLUMNS = FITTING / LARGEST_STORED_BLOCK * LARGEST_STORED_BLOCK;
+    constexpr int PANEL_COLUMNS = FITTING / Format::VALUES * Format::VALUES;
     Block *panel = (Block *)scratch;
-    size_t tiles = (product.tokens + TILE_TOKENS - 1) / TILE_TOKENS;
-    size_t steps = tiles * (product.columns / Block::COLUMNS);
-    Lookahead lookahead = {upcoming, (STRIP_ROWS * product.row_bytes + steps - 1) / steps};
+    size_t cost = size_t(product.tokens + Lookahead::UNPACKING_COST) * (product.columns / Block::COLUMNS);
+    Lookahead lookahead = {upcoming, upcoming, (LANES * product.row_bytes + cost - 1) / cost};
+    for (int t = 0; t < product.tokens; t++)
+        for (Floats &sum : sums[t]) sum = Floats{};
     for (int column = 0; column < product.columns; column += PANEL_COLUMNS) {
         int columns = smaller(PANEL_COLUMNS, product.columns - column);
         for (int g = 0; g < TILE_GROUPS; g++) {
             Rows rows = groups[g];
             rows.first += size_t(column / Format::VALUES) * Format::BYTES;
-            unpack_panel<Format>(rows, columns, panel + g);
+            unpack_panel<Format>(rows, columns, panel + g, lookahead);
         }
         multiply_panel(panel, column / Block::COLUMNS, columns / Block::COLUMNS, product.inputs,
                        sums, product.tokens, lookahead);
@@ -136,16 +136,14 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
         Rows groups[TILE_GROUPS];
         for (int g = 0; g < TILE_GROUPS; g++) {
             size_t first = smaller(row + g * group_rows, product.rows - group_rows);
-            groups[g] = {product.weights + first * product.row_bytes, stride, product.grid};
+            groups[g] = {product.weights + first * product.row_bytes, stride, 3 * stride, product.grid};
         }
-        for (int t = 0; t < product.tokens; t++)
-            for (Floats &sum : sums[t]) sum = Floats{};
-        if (product.tokens > DIRECT_TOKENS)
+        if (product.tokens > 1)
             multiply_through_panel<Format>(product, groups, upcoming, scratch, sums);
         else
             for (int g = 0; g < TILE_GROUPS; g++) {
                 const uint8_t *next = g + 1 < TILE_GROUPS ? groups[g + 1].first : upcoming;
-                multiply_directly<Format>(product, groups[g], next, sums[0] + g);
+                sums[0][g] = multiply_directly<Format>(groups[g], product.columns, product.inputs[0], next);
             }
         write_sums(product, sums, row, end, group_rows);
     }
@@ -155,9 +153,10 @@ template <class Format>
 void decode_row(const RowCall *call) {
     using Block = typename Format::Block;
     Block panel[Format::VALUES / Block::COLUMNS * TILE_GROUPS];
-    Rows row = {(const uint8_t *)call->inputs[0], 0, (const uint32_t *)call->inputs[1]};
+    Rows row = {(const uint8_t *)call->inputs[0], 0, 0, (const uint32_t *)call->inputs[1]};
     for (int first = 0; first < call->width; first += Format::VALUES, row.first += Format::BYTES) {
-        unpack_panel<Format>(row, Format::VALUES, panel);
+        Lookahead nowhere = {};
+        unpack_panel<Format>(row, Format::VALUES, panel, nowhere);
         for (int i = 0; i < Format::VALUES; i++)
             call->out[first + i] = panel[i / Block::COLUMNS * TILE_GROUPS].first_row(i % Block::COLUMNS);
     }

@@ -3,7 +3,7 @@
 
 #include "x86_256.h"
 
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4, DIRECT_TOKENS = 3;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4;
 
 INLINE Shorts multiply_pairs(Words a, Words b) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);

@@ -5,7 +5,7 @@ constexpr int LANES = 16;
 #include "vectors.h"
 
 // Twelve integer sums, twelve float sums and their operands fill the 32 registers.
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6, DIRECT_TOKENS = 8;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6;
 constexpr int TILE_QUERIES = 6, TILE_VECTORS = 4;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -36,12 +36,12 @@ INLINE Words gather(const uint32_t *table, Words indices) {
     return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
 }
 
-INLINE Columns<4> load_columns(const uint8_t *first, size_t stride) {
-    return transpose([=](int row) {
-        auto part = [=](int index) { return load<__m128i>(first + (row + 4 * index) * stride); };
-        __m512i rows = _mm512_inserti32x4(_mm512_castsi128_si512(part(0)), part(1), 1);
-        return (Words)_mm512_inserti32x4(_mm512_inserti32x4(rows, part(2), 2), part(3), 3);
-    });
+template <class Address>
+INLINE Words load_quarters(Address address) {
+    __m512i all = _mm512_castsi128_si512(load<__m128i>(address(0)));
+    all = _mm512_inserti32x4(all, load<__m128i>(address(1)), 1);
+    all = _mm512_inserti32x4(all, load<__m128i>(address(2)), 2);
+    return (Words)_mm512_inserti32x4(all, load<__m128i>(address(3)), 3);
 }
 
 INLINE Ints add_quads(Ints sums, Words a, Words b) {

@@ -3,7 +3,7 @@
 
 #include "x86_256.h"
 
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6, DIRECT_TOKENS = 5;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6;
 
 INLINE Ints add_quads(Ints sums, Words a, Words b) {
 #ifdef EMULATE_X86

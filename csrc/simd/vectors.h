@@ -2,10 +2,10 @@
 //
 // A target's header sets LANES, includes this file, and adds:
 //   TILE_GROUPS, TILE_TOKENS   a matmul tile: groups of LANES rows, by tokens
-//   DIRECT_TOKENS              the most tokens for which unpacking to a panel does not pay
 //   TILE_QUERIES, TILE_VECTORS an attention tile
 //   multiply_add, from_halves, load_halves, store_halves, load_bytes, store_bytes
-//   pick_bytes (within each 16 bytes), gather, load_columns
+//   pick_bytes (within each 16 bytes), gather
+//   load_quarters              if LANES > 4: sixteen bytes from each of several addresses
 //   SIGNED_BIAS and dot        see dot.h
 #pragma once
 
@@ -95,18 +95,26 @@ INLINE Words gather_by_lane(const uint32_t *table, Words indices) {
     return found;
 }
 
-// Within each 16 bytes: words 2 * HALF and 2 * HALF + 1 of `a` and `b`, RUN at a time in turn.
+template <int WORDS>
+auto unsigned_of() {
+    if constexpr (WORDS == 1) return uint32_t();
+    else return uint64_t();
+}
+
+// Within each 16 bytes: the first or second HALF of `a` and of `b`, RUN words at a time in turn.
 template <int RUN, int HALF, int... LANE>
 INLINE Words interleave(Words a, Words b) {
-    if constexpr (sizeof...(LANE) < LANES) {
-        constexpr int lane = sizeof...(LANE), place = lane % 4;
-        constexpr int word = RUN == 1 ? place / 2 : place % 2, side = place / RUN % 2;
-        return interleave<RUN, HALF, LANE..., lane - place + 2 * HALF + word + side * LANES>(a, b);
+    constexpr int COUNT = LANES / RUN, PER_16 = 4 / RUN;
+    if constexpr (sizeof...(LANE) < COUNT) {
+        constexpr int lane = sizeof...(LANE), place = lane % PER_16;
+        constexpr int from = lane - place + HALF * PER_16 / 2 + place / 2 + place % 2 * COUNT;
+        return interleave<RUN, HALF, LANE..., from>(a, b);
     } else {
+        using Runs = Vector<decltype(unsigned_of<RUN>()), COUNT>;
 #ifdef __clang__
-        return __builtin_shufflevector(a, b, LANE...);
+        return (Words)__builtin_shufflevector((Runs)a, (Runs)b, LANE...);
 #else
-        return __builtin_shuffle(a, b, Words{LANE...});
+        return (Words)__builtin_shuffle((Runs)a, (Runs)b, Runs{LANE...});
 #endif
     }
 }

@@ -39,9 +39,8 @@ INLINE Words gather(const uint32_t *table, Words indices) {
     return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
 }
 
-INLINE Columns<4> load_columns(const uint8_t *first, size_t stride) {
-    return transpose([=](int row) {
-        __m256i low = _mm256_castsi128_si256(load<__m128i>(first + row * stride));
-        return (Words)_mm256_inserti128_si256(low, load<__m128i>(first + (row + 4) * stride), 1);
-    });
+template <class Address>
+INLINE Words load_quarters(Address address) {
+    __m256i low = _mm256_castsi128_si256(load<__m128i>(address(0)));
+    return (Words)_mm256_inserti128_si256(low, load<__m128i>(address(1)), 1);
 }
