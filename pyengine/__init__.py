@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
     from pyengine.conversion import convert
     from pyengine.model import Model, inspect, load
+    from pyengine.native.limits import MachineLimits, machine_limits
     from pyengine.runtime.info import MemoryEstimate, ModelInfo, PhaseProfile
     from pyengine.runtime.reply import Delta, Reply, Timings, Usage
     from pyengine.runtime.scoring import Score
@@ -25,10 +26,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "OPTIONS", "Checkpoint", "ContextOverflowError", "Delta", "Error", "Grammar", "Logprob",
-    "MemoryEstimate", "Model", "ModelFileError", "ModelInfo", "Option", "Options", "PhaseProfile",
-    "Reply", "Score", "Stream", "Tensor", "Timings", "Tokenizer", "ToolCall",
+    "MachineLimits", "MemoryEstimate", "Model", "ModelFileError", "ModelInfo", "Option", "Options",
+    "PhaseProfile", "Reply", "Score", "Stream", "Tensor", "Timings", "Tokenizer", "ToolCall",
     "UnsupportedModelError", "Usage", "__version__", "convert", "inspect", "load", "load_tokenizer",
-    "open_checkpoint",
+    "machine_limits", "open_checkpoint",
 ]  # fmt: skip
 
 # Imported on first use, so that a program pays only for the parts that it needs.
@@ -36,6 +37,7 @@ _HOMES = {
     "checkpoints": ("Checkpoint", "Tensor", "open_checkpoint"),
     "conversion": ("convert",),
     "model": ("Model", "inspect", "load"),
+    "native.limits": ("MachineLimits", "machine_limits"),
     "runtime.info": ("MemoryEstimate", "ModelInfo", "PhaseProfile"),
     "runtime.reply": ("Delta", "Reply", "Timings", "Usage"),
     "runtime.scoring": ("Score",),

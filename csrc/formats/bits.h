@@ -22,6 +22,7 @@ INLINE Words field(const Columns<COUNT> &columns, int from, int count) {
 
 // In each byte, `count` bits from bit `from`, moved to bit `to`.
 INLINE Words byte_fields(Words words, int from, int count, int to = 0) {
+    if (to == 0 && from + count == 8) return (Words)((Bytes)words >> from);  // one step on ARM
     Words moved = from >= to ? words >> (from - to) : words << (to - from);
     return moved & each_byte(((1u << count) - 1) << to);
 }

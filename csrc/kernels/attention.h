@@ -79,7 +79,7 @@ struct SpanTile {
             if (cap) score = hyperbolic_tangent(score * (1 / cap)) * cap;
             if (position < own_first || position + LANES > own_end) {
                 Ints positions = lane_numbers() + position;
-                score = (positions >= own_first) & (positions < own_end) ? score : splat(-INFINITY);
+                score = ((positions >= own_first) & (positions < own_end)) ? score : splat(-INFINITY);
             }
             store(scores + position, score);
             peaks = larger(peaks, score);

@@ -6,11 +6,7 @@
 constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6;
 
 INLINE Ints add_quads(Ints sums, Words a, Words b) {
-#ifdef EMULATE_X86
-    return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
-#else
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
-#endif
 }
 
 #include "x86_quads.h"
