@@ -33,7 +33,3 @@ INLINE void store_bytes(int8_t *to, Ints values) {
 INLINE Words pick_bytes(Words from, Words indices) {
     return (Words)vqtbl1q_u8((uint8x16_t)from, (uint8x16_t)indices);
 }
-
-INLINE Columns<4> load_columns(const uint8_t *first, size_t stride) {
-    return transpose([=](int row) { return load<Words>(first + row * stride); });
-}

@@ -3,6 +3,6 @@
 
 #include "arm_128.h"
 
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4, DIRECT_TOKENS = 4;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4;
 
 #include "arm_quads.h"

@@ -4,7 +4,7 @@
 #include "arm_128.h"
 
 // Pairing the operands takes most of what smmla saves; with four tokens it would take all.
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6, DIRECT_TOKENS = 4;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6;
 
 #include "arm_quads.h"
 

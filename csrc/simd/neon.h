@@ -4,7 +4,7 @@
 #include "arm_128.h"
 
 // The tile's 16 vectors of codes and 8 float sums stay in registers.
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4, DIRECT_TOKENS = 3;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 4;
 
 // Sums of products in int16, two rows to a vector. These are assembly because, given intrinsics,
 // GCC loads or copies the low half of each operand a second time.

@@ -6,7 +6,7 @@ constexpr int LANES = 4;
 
 #include "soft_halves.h"
 
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2, DIRECT_TOKENS = 2;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2;
 constexpr int TILE_QUERIES = 4, TILE_VECTORS = 2;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -16,10 +16,6 @@ INLINE Words pick_bytes(Words from, Words indices) {
     Bytes picked = (Bytes)indices;
     UNROLL for (int i = 0; i < 4 * LANES; i++) picked[i] = ((Bytes)from)[picked[i]];
     return (Words)picked;
-}
-
-INLINE Columns<4> load_columns(const uint8_t *first, size_t stride) {
-    return transpose([=](int row) { return load<Words>(first + row * stride); });
 }
 
 constexpr int SIGNED_BIAS = 0;

@@ -7,7 +7,7 @@ constexpr int LANES = 4;
 #include "soft_halves.h"
 
 // Instructions overwrite an operand, so with 16 registers any larger tile spills.
-constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2, DIRECT_TOKENS = 2;
+constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2;
 constexpr int TILE_QUERIES = 4, TILE_VECTORS = 2;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -15,10 +15,6 @@ INLINE Words gather(const uint32_t *table, Words indices) { return gather_by_lan
 
 INLINE Words pick_bytes(Words from, Words indices) {
     return (Words)_mm_shuffle_epi8((__m128i)from, (__m128i)indices);
-}
-
-INLINE Columns<4> load_columns(const uint8_t *first, size_t stride) {
-    return transpose([=](int row) { return load<Words>(first + row * stride); });
 }
 
 INLINE Shorts multiply_pairs(Words a, Words b) {
