@@ -16,19 +16,13 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
 import llama_cpp
-import numpy as np
-from numpy.typing import NDArray
 
+from benchmarks.accuracy import divergence, peer_logits
 from pyengine import convert
 from pyengine.conversion.recipes import RECIPES
 from pyengine.runtime.threads import default_threads
-
-WINDOW = 256  # tokens of each passage
-PASSAGES = ("execmodel", "objects", "exceptions", "import", "function", "class", "naming", "try")
 
 
 def run(*command: object) -> tuple[float, float]:
@@ -73,28 +67,9 @@ def against(ours: float, theirs: float, digits: int) -> str:
     return f" against {theirs:.{digits}f}" + (f" ({ours / theirs:.3f}x)" if theirs else "")
 
 
-def log_probabilities(path: Path, tokens: int, threads: int) -> NDArray[np.float32]:
-    model: Any = llama_cpp.Llama(
-        str(path), n_ctx=WINDOW, n_threads_batch=threads, logits_all=True, verbose=False
-    )
-    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # a model resets it
-    rows = []
-    for passage in PASSAGES[: -(-tokens // WINDOW)]:
-        model.reset()
-        model.eval(model.tokenize(" ".join(topics[passage].split()).encode())[:WINDOW])
-        logits = model.scores[: model.n_tokens]
-        shifted = logits - logits.max(1, keepdims=True)
-        rows.append(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
-    return np.concatenate(rows)
-
-
-def divergence(original: NDArray[np.float32], other: NDArray[np.float32]) -> float:
-    return float((np.exp(original) * (original - other)).sum(1).mean())
-
-
 def compare(source: Path, types: Sequence[str], threads: int, tokens: int, folder: Path) -> None:
     ours, theirs = folder / "ours.gguf", folder / "theirs.gguf"
-    original = log_probabilities(source, tokens, threads) if tokens else None
+    original = peer_logits(source, tokens, threads)[1] if tokens else None
     print("Targets: under 500 MB, times at most 1x, the same size, KL at most 1.05x.")
     for quantize in types:
         figures = [
@@ -104,7 +79,7 @@ def compare(source: Path, types: Sequence[str], threads: int, tokens: int, folde
         ]
         if original is not None:
             mine, peer = (
-                divergence(original, log_probabilities(path, tokens, threads))
+                divergence(original, peer_logits(path, tokens, threads)[1])
                 for path in (ours, theirs)
             )
             figures.append(f"KL {mine:.5f}{against(mine, peer, 5)}")

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 
 import pyengine
+from benchmarks.chats import ESSAYS
 
 LOOPBACK = "127.0.0.1"
-TOPICS = ["rivers", "bread", "chess", "the moon", "bicycles", "bees", "glass", "maps"]
 SOAK_CLIENTS = 32
 SOAK_REQUESTS_EACH = 2000
 
@@ -30,8 +30,7 @@ Json = dict[str, Any]
 
 
 def conversation(number: int) -> list[Json]:
-    topic = TOPICS[number % len(TOPICS)]
-    return [{"role": "user", "content": f"{number}. Write a long essay about {topic}."}]
+    return [{"role": "user", "content": f"{number}. {ESSAYS[number % len(ESSAYS)]}"}]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Q4_K_M files at the published dimensions of small models, with random weights.
+"""Files at the published dimensions of small models, with random weights.
 
-    python -m benchmarks.shapes [--folder FOLDER] [MODEL ...]
+    python -m benchmarks.shapes [--quantize TYPE] [--folder FOLDER] [MODEL ...]
 
 They take as long to run as the real models and need no download. Their text means nothing.
 """
@@ -28,7 +28,6 @@ from pyengine.conversion.recipes import matrix_types, recipe_named
 from pyengine.native.quantize import encode
 
 FOLDER = Path(os.environ.get("GGUF_MODELS", "~/.cache/gguf-models")).expanduser()
-RECIPE = recipe_named("Q4_K_M")
 DIMENSIONS = (
     "vocab_size",
     "hidden_size",
@@ -41,6 +40,9 @@ DIMENSIONS = (
 )
 # Each model's architecture, its DIMENSIONS, and the rest of its config.
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "llama-1b": ("llama", (128256, 2048, 8192, 16, 32, 8, 64, 131072), {"rope_theta": 5e5}),
+    # No published model: widths and head counts that no tile size divides.
+    "odd": ("llama", (30011, 1120, 3104, 11, 14, 2, 80, 8192), {}),
     "qwen3-0.6b": ("qwen3", (151936, 1024, 3072, 28, 16, 8, 128, 40960), {"rope_theta": 1e6}),
     "gemma3-270m": ("gemma3", (262144, 640, 2048, 18, 4, 1, 256, 32768), {"sliding_window": 512}),
     "lfm2-350m": (
@@ -66,17 +68,17 @@ class Inventor(Ledger):
         return super().take(name, shape)
 
 
-def shape_file(model: str, folder: Path = FOLDER) -> Path:
+def shape_file(model: str, quantize: str = "Q4_K_M", folder: Path = FOLDER) -> Path:
     """The path of this model's file, which is written if it is not there."""
-    path = folder / f"{model}-shape-{RECIPE.name}.gguf"
+    path = folder / f"{model}-shape-{quantize}.gguf"
     if not path.exists():
-        network = random_network(model)
-        types = matrix_types(network, RECIPE)
+        network, recipe = random_network(model), recipe_named(quantize)
+        types = matrix_types(network, recipe)
         tensors = [
             random_tensor(name, types.get(name, "F32"), tensor.shape)
             for name, tensor in network.tensors.items()
         ]
-        about = {"general.name": path.stem, "general.file_type": RECIPE.file_type}
+        about = {"general.name": path.stem, "general.file_type": recipe.file_type}
         metadata = {**network.metadata, **about, **vocabulary(network.vocabulary_size)}
         with replacing(path) as file:
             file.write(gguf_header(metadata, tensors))
@@ -141,12 +143,13 @@ def vocabulary(size: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (all)")
+    parser.add_argument("--quantize", default="Q4_K_M", metavar="TYPE")
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - MODELS.keys():
         parser.error(f"no model {', '.join(unknown)}; choose from {', '.join(MODELS)}")
     for model in arguments.models or MODELS:
-        print(shape_file(model, arguments.folder))
+        print(shape_file(model, arguments.quantize, arguments.folder))
 
 
 if __name__ == "__main__":
