@@ -30,9 +30,9 @@ def assert_best_targets_pass(machines):
 
     def check(build, expected):
         assert build.targets() == expected
-        # qemu's F16C flushes denormal halves, which no real CPU does. That test runs natively.
-        misjudged = ["rounds_to_halves"] if expected[0] == "avx2" else []
-        build.pass_kernel_tests(*expected[1:], *misjudged)
+        # qemu's F16C flushes denormal halves to zero, as real CPUs do not. So avx2's results are
+        # judged natively, and here it need only meet no illegal instruction.
+        build.pass_kernel_tests(*expected[1:], only_finish=expected[0] == "avx2")
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, machines, machines.values()))
@@ -55,7 +55,7 @@ def test_x86_cpus():
     )
 
 
-@pytest.mark.parametrize("cpu", ["IvyBridge", "Haswell,-f16c"])
+@pytest.mark.parametrize("cpu", ["IvyBridge", "Haswell,-f16c", "Haswell,-xsave"])
 def test_part_of_avx2_is_not_enough(cpu):
     assert INSTALLED.under("qemu-x86_64", cpu).targets() == ["ssse3", "portable"]
 

@@ -14,9 +14,9 @@ PROJECT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "pyengine-tests")
 
 
-def run(*command, **how):
+def run(*command, allowed=(0,), **how):
     done = subprocess.run(command, capture_output=True, text=True, **how)
-    assert done.returncode == 0, f"{command}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    assert done.returncode in allowed, f"{command}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
     return done.stdout
 
 
@@ -27,14 +27,15 @@ class Build(NamedTuple):
     interpreter: tuple = (sys.executable,)
     libraries: tuple = ()
 
-    def python(self, *arguments):
+    def python(self, *arguments, **how):
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, [self.folder, *self.libraries])),
             "PYTHONSAFEPATH": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
-        return run(*self.interpreter, *arguments, env=environment, cwd=PROJECT)
+        environment.pop("OPENBLAS_CORETYPE", None)  # it would name this machine's CPU
+        return run(*self.interpreter, *arguments, env=environment, cwd=PROJECT, **how)
 
     def under(self, emulator, cpu):
         return self._replace(interpreter=(emulator, "-cpu", cpu, *self.interpreter))
@@ -45,12 +46,14 @@ class Build(NamedTuple):
             "-c", "from pyengine.native import kernels; print(*kernels.TARGETS)"
         ).split()
 
-    def pass_kernel_tests(self, *skipped):
-        """All of tests/native but those whose names or targets are `skipped`."""
+    def pass_kernel_tests(self, *skipped_targets, only_finish=False):
         # An emulated process cannot start another, as the test of the environment does.
-        unwanted = " or ".join(["test_the_environment", *skipped])
-        arguments = ["-qx", "-p", "no:cacheprovider", "tests/native", "-k", f"not ({unwanted})"]
-        print(self.interpreter, self.python("-m", "pytest", *arguments).splitlines()[-1])
+        unwanted = " or ".join(["test_the_environment", *skipped_targets])
+        arguments = ["-q", "--tb=line", "-p", "no:cacheprovider", "-k", f"not ({unwanted})"]
+        allowed = (0, 1) if only_finish else (0,)
+        report = self.python("-m", "pytest", *arguments, "tests/native", allowed=allowed)
+        assert " passed" in report.splitlines()[-1]
+        print(*self.interpreter[:3], report.splitlines()[-1])
 
 
 def copy_sources(folder):
