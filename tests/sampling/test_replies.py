@@ -93,6 +93,18 @@ def test_a_call_and_its_result_make_a_round_trip(family, folder):
         assert not answer.tool_calls and answer.usage.cached_tokens > 0
 
 
+@pytest.mark.parametrize("family", [name for name in TEMPLATES if name != "llama3"])
+def test_whole_calls_survive_a_later_one_that_is_cut_off(family, folder):
+    with pyengine.load(folder, chat_template=TEMPLATES[family], threads=1) as model:
+        never_ending = dict.fromkeys([0, 2, *model.tokenize("]", add_special=False)], -100)
+        options = {"tools": [dim], "tool_choice": "required", "logit_bias": never_ending}
+        reply = model.chat("Dark!", **options, seed=0, max_tokens=250)
+        begun = model.detokenize(reply.tokens).count("dim")
+    assert (reply.finish_reason, reply.text) == ("length", "")
+    assert len(reply.tool_calls) in (begun - 1, begun) and begun >= 3
+    assert all(1 <= call.arguments["level"] <= 5 for call in reply.tool_calls)
+
+
 @pytest.mark.oracle
 def test_a_real_model_satisfies_every_schema():
     assert len(SCHEMAS) > 50

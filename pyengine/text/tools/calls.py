@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pyengine.text.streaming import StopStrings
@@ -47,32 +48,27 @@ class CallParser:
         return certain
 
     def finish(self) -> str:
-        """The remaining text. Calls that were cut off come back here, and none is reported."""
+        """The remaining text, which includes a call that was cut off if none is whole."""
         held = "".join(self._held)
-        if held:
-            try:
-                self.calls = _Reader(held, self._syntax, self._tools).calls()
-                return ""
-            except (ValueError, RecursionError):
-                pass
-        return self._space + self._trigger.finish() + held
+        self.calls = _Reader(held, self._syntax, self._tools).calls()
+        return "" if self.calls else self._space + self._trigger.finish() + held
 
 
 class _Reader:
-    """Reads what the grammar of calls lets a model write; anything else is a ValueError."""
+    """Reads what the grammar of calls lets a model write. A ValueError ends the reading."""
 
     def __init__(self, text: str, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
         self._text, self._at = text, 0
         self._syntax, self._tools = syntax, tools
 
     def calls(self) -> list[ToolCall]:
+        """Those that are whole."""
         syntax = self._syntax
-        if not self._skip(syntax.begin) and not syntax.unmarked:
-            raise ValueError
-        calls = [self._call()]
-        while self._text[self._at :] != syntax.end:
-            self._take(re.escape(syntax.separator or ""))
-            calls.append(self._call())
+        calls: list[ToolCall] = []
+        if self._skip(syntax.begin) or syntax.unmarked:
+            with suppress(ValueError, RecursionError):
+                while not calls or self._skip(syntax.separator or ""):
+                    calls.append(self._call())
         return calls
 
     def _call(self) -> ToolCall:

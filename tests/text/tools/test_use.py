@@ -177,7 +177,7 @@ def test_with_a_schema_the_reply_is_a_call_or_fits_it(family, use, grammars, tok
 def test_a_call_that_is_cut_off_comes_back_as_text(family, use):
     tools = use(family)
     text = as_written(tools, ToolCall("1", "book", ARGUMENTS))
-    for end in range(len(text)):
+    for end in range(len(text.removesuffix(tools.syntax.end))):
         assert parse(tools, [text[:end]]) == (text[:end], [])
 
 
