@@ -34,14 +34,6 @@ def fitted(message: dict[str, Any], template: str) -> dict[str, Any]:
     return message
 
 
-def check_none_dropped(messages: Sequence[Message], template: str, rendered: str) -> None:
-    """Some templates pass over a role that they do not know, and say nothing."""
-    for message in messages:
-        role, content = message["role"], (message["content"] or "").strip()
-        if role in ("system", "tool") and role not in template and content not in rendered:
-            raise ValueError(f"the chat template has no place for a message with the role {role!r}")
-
-
 def _checked(message: object, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise TypeError(f"{where} must be a dict with a role and content, not {message!r:.60}")

@@ -1,12 +1,13 @@
 """Rendering a conversation into the token ids that a model was trained on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, size_of
-from pyengine.text.messages import Messages, check_none_dropped, checked_messages, fitted
+from pyengine.text.messages import Messages, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting
 from pyengine.text.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_LABEL = "7305918264"  # digits, which no escaping or change of case alters
 _REASONING = (
     Reasoning("<think>", "</think>"),
     Reasoning("<|channel>thought", "<channel|>"),
@@ -52,9 +54,7 @@ class ChatTemplate:
         `stand_ins` lets pyengine add some: it maps unguessable words in the messages to the
         control tokens that they stand for.
         """
-        source = self._sources.get("tool_use", self.source) if tools else self.source
-        if source is None:
-            raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
+        source = self._source_for(tools)
         if reserved := [name for name in _RESERVED if name in (template_args or {})]:
             raise ValueError(f"template_args cannot set {reserved[0]!r}")
         tokenizer = self._tokenizer
@@ -65,20 +65,16 @@ class ChatTemplate:
                 f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"
             )
         quoting = Quoting(tokenizer.controls.ids, source, given)
-        variables: dict[str, Any] = {
-            **self._token_variables(),
-            "documents": None,
-            "add_generation_prompt": add_generation_prompt,
-            **{name: quoting.quote(value) for name, value in given.items()},
-        }
+        variables = {name: quoting.quote(value) for name, value in given.items()}
+        variables["add_generation_prompt"] = add_generation_prompt
         # Roles are checked, and some templates build their control tokens from them.
         for quoted, message in zip(variables["messages"], chat, strict=True):
             quoted["role"] = message["role"]
         marked = self._run(source, variables)
+        self._check_none_dropped(source, variables)
         for word, spelling in (stand_ins or {}).items():
             marked = marked.replace(word, spelling)
         text = quoting.unquote(marked)
-        check_none_dropped(chat, source, text)
 
         parts = tokenizer.controls.split(marked)
         tokens = tokenizer.encode_parts(
@@ -87,19 +83,54 @@ class ChatTemplate:
         ends = [index for index, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
         return Prompt(tokens, text, ends, self._reasoning(source, text))
 
-    def _token_variables(self) -> dict[str, Any]:
-        vocabulary = self._tokenizer.vocabulary
-        return {f"{role}_token": vocabulary.tokens[t] for role, t in vocabulary.roles.items()}
+    def sample(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        """The text for a made-up conversation, to see what the template writes and leaves out."""
+        source = self._source_for(tools)
+        chat = [fitted(message, source) for message in checked_messages(messages)]
+        return self._run(source, {"messages": chat, "tools": tools, "add_generation_prompt": True})
+
+    def _source_for(self, tools: Sequence[Mapping[str, Any]] | None) -> str:
+        source = self._sources.get("tool_use", self.source) if tools else self.source
+        if source is None:
+            raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
+        return source
+
+    def _check_none_dropped(self, source: str, variables: Mapping[str, Any]) -> None:
+        """Some templates pass over a message for its role or its place, and say nothing.
+
+        Others rightly edit its text, so the chat is rendered again with a label for each text.
+        The words beside an assistant's calls are exempt: many families have no place for them.
+        """
+        chat = variables["messages"]
+        labels = {
+            f"{_LABEL}{index:08}": index
+            for index, message in enumerate(chat)
+            if (message["content"] or "").strip() and "tool_calls" not in message
+        }
+        labelled = list(chat)
+        for label, index in labels.items():
+            labelled[index] = chat[index] | {"content": label}
+        text = self._run(source, {**variables, "messages": labelled})
+        if missing := labels.keys() - re.findall(rf"{_LABEL}\d{{8}}", text):
+            index = labels[min(missing)]
+            raise ValueError(
+                f"the chat template has no place for messages[{index}], with the role "
+                f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
+            )
 
     def _run(self, source: str, variables: Mapping[str, Any]) -> str:
         from jinja2 import TemplateSyntaxError
 
         from pyengine.text import sandbox
 
+        vocabulary = self._tokenizer.vocabulary
+        tokens = {f"{role}_token": vocabulary.tokens[t] for role, t in vocabulary.roles.items()}
         try:
             if source not in self._compiled:
                 self._compiled[source] = sandbox.compile_template(source)
-            return sandbox.render(self._compiled[source], variables)
+            return sandbox.render(
+                self._compiled[source], {**tokens, "documents": None, **variables}
+            )
         except sandbox.Refusal as error:
             raise ValueError(
                 f"the chat template refuses this conversation: {error!s:.300}"

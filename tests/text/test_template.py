@@ -106,7 +106,7 @@ def test_templates_still_see_their_own_tags_and_roles():
     ],
 )
 def test_the_dialect_is_transformers(source, text):
-    assert render(source, template_args={"enable_thinking": False}).text == text
+    assert render(source, "", template_args={"enable_thinking": False}).text == text
 
 
 def test_a_missing_or_broken_template_fails_only_when_used():
@@ -137,15 +137,29 @@ def test_messages_are_fitted_to_the_template_and_left_unchanged():
         "{{ m.tool_calls[0].function.arguments.x }}{% endif %};{% endfor %}"
     )
     assert render(source, messages).text == "sab;a1;ac;"
-    assert render("{{ messages[1].content is none }}", messages[1:] * 2).text == "False"
-    assert render("{{ messages[0].content is none }}", messages[1:]).text == "True"
+    assert render("{{ messages[0].content == none }}", messages[1:2]).text == "False"
+    assert render("{{ messages[0].content is none }}", messages[1:2]).text == "True"
     assert messages == before
 
 
-def test_a_message_is_never_dropped_for_its_role():
-    source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    with pytest.raises(ValueError, match=r"no place.*'tool'"):
-        render(source, [user("a"), {"role": "tool", "content": "b"}])
+@pytest.mark.parametrize(
+    ("kept", "role"),
+    [
+        ("m.role == 'user'", "tool"),
+        ("m.role in ('user', 'tool')", "assistant"),
+        ("m.role != 'system' or loop.first", "system"),
+        ("loop.index0 != 1", "user"),
+    ],
+)
+def test_a_message_is_never_dropped_even_if_its_text_occurs_elsewhere(kept, role):
+    source = "{% for m in messages %}{{ m.content if " + kept + " }}{% endfor %}"
+    with pytest.raises(ValueError, match=rf"no place for messages\[1\].*'{role}'"):
+        render(source, [user("a"), {"role": role, "content": "a"}, user("a")])
+
+
+@pytest.mark.parametrize("edit", [" | tojson", " | upper", ".split('</think>')[-1]"])
+def test_a_message_that_is_edited_is_not_taken_for_dropped(edit):
+    assert "2" in render("{{ messages[0].content" + edit + " }}", 'a\n"b"</think>2').text
 
 
 @pytest.mark.parametrize(

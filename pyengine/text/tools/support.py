@@ -41,7 +41,7 @@ def support_of(template: ChatTemplate) -> Support:
 def _probe(template: ChatTemplate) -> Support:
     def rendered(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
         try:
-            return template.render(messages, tools=tools).text
+            return template.sample(messages, tools)
         except (Error, ValueError):
             return ""  # a broken template fails again, aloud, on the real conversation
 
