@@ -136,9 +136,11 @@ def unpadded_size(checkpoint: Checkpoint, rows: int) -> int:
     """Megatron pads the vocabulary with rows that are no tokens and must never be chosen."""
     if description := checkpoint.read_json("tokenizer.json"):
         added = [token["id"] + 1 for token in description.get("added_tokens", ())]
-        size = max([len(description["model"]["vocab"]), *added])
+        vocabulary = description["model"]["vocab"]  # ids by spelling, or a unigram's list
+        last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
+        size = max([last + 1, *added])
     elif model := checkpoint.read_file("tokenizer.model"):
         size = sum(number == 1 for number, _ in protobuf.fields(model))  # field 1 is a piece
     else:
-        size = len(checkpoint.read_json("vocab.json"))
+        size = max(checkpoint.read_json("vocab.json").values(), default=-1) + 1
     return min(size or rows, rows)

@@ -46,6 +46,15 @@ def test_every_form_gives_back_the_hubs_tensors_without_padding(tmp_path, family
     assert model.metadata["vocab_size"] == 288
 
 
+def test_a_gap_in_the_tokenizers_ids_costs_no_row(llama, tmp_path):
+    settings, arrays, tokenizer = megatron_model(llama, padding=96)
+    [(name, content)] = tokenizer.items()
+    description = json.loads(content)
+    del description["model"]["vocab"]["~"]
+    members = FORMS["one file"](settings, arrays) | {name: json.dumps(description).encode()}
+    assert restated(tmp_path, settings, members).metadata["vocab_size"] == 288
+
+
 @pytest.mark.parametrize("form", ["one file", "zarr"])
 def test_layers_stay_in_the_map(llama, tmp_path, form):
     settings, arrays, _ = megatron_model(llama)
