@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import cast
@@ -137,7 +137,7 @@ def classify(
     many = [texts] if isinstance(texts, str) else list(texts)
     if not all(isinstance(text, str) for text in many):
         raise TypeError("classify takes a str or a list of them")
-    if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
+    if isinstance(labels, str | Mapping) or not all(isinstance(label, str) for label in labels):
         raise TypeError(f"labels must be a list of strings, not {labels!r:.60}")
     if len(labels) < 2 or len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
         raise ValueError(f"labels must be two or more, distinct and not blank: {labels!r:.80}")

@@ -118,7 +118,9 @@ def test_many_texts_get_what_each_gets_alone(model):
     assert results[0] != results[2] and model.classify([], labels) == []
 
 
-@pytest.mark.parametrize("labels", [[], ["a"], ["a", "a"], ["a", " "], "ab", [1, 2]])
+@pytest.mark.parametrize(
+    "labels", [[], ["a"], ["a", "a"], ["a", " "], "ab", [1, 2], {"a": "", "b": ""}]
+)
 def test_bad_labels(model, labels):
     with pytest.raises((TypeError, ValueError), match="labels"):
         model.classify("text", labels)
