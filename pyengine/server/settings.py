@@ -17,9 +17,7 @@ class Settings:
     max_queue: int = 64
     max_body_bytes: int = 4 * 2**20
     drain_seconds: int = 30
-    defaults: Mapping[str, object] = field(
-        default_factory=dict
-    )  # options, where a request has none
+    defaults: Mapping[str, object] = field(default_factory=dict)  # for options that a request lacks
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
