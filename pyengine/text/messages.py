@@ -9,6 +9,7 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
 _EXPECTS_NONE = re.compile(r"content\W{0,3} is (not )?none")
 
 
@@ -27,7 +28,7 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
 
 def fitted(message: dict[str, Any], template: str) -> dict[str, Any]:
     """A checked message without what this template has no branch for."""
-    if message["role"] == "developer" and "developer" not in template:
+    if message["role"] == "developer" and not _KNOWS_DEVELOPER.search(template):
         message = message | {"role": "system"}
     if message["content"] is None and not _EXPECTS_NONE.search(template):
         message = message | {"content": ""}

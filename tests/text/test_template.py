@@ -143,6 +143,14 @@ def test_messages_are_fitted_to_the_template_and_left_unchanged():
 
 
 @pytest.mark.parametrize(
+    ("remark", "role"), [("a developer", "system"), ("'developer'", "developer")]
+)
+def test_developer_is_a_role_only_for_a_template_that_names_it(remark, role):
+    source = "{# " + remark + " #}{{ messages[0].role }}"
+    assert render(source, [{"role": "developer", "content": ""}]).text == role
+
+
+@pytest.mark.parametrize(
     ("kept", "role"),
     [
         ("m.role == 'user'", "tool"),

@@ -37,6 +37,17 @@ def with_definitions(messages: list[Message], tools: Sequence[Tool], system: boo
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
 
+def with_system_as_text(messages: list[Message]) -> list[Message]:
+    """Mistral's templates join it to the user's last turn, but forget it once a result follows."""
+    first, *rest = messages
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] not in ("system", "developer") or not users:
+        return messages
+    last = rest[users[-1]]
+    rest[users[-1]] = last | {"content": f"{first['content']}\n\n{last['content']}"}
+    return rest
+
+
 def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str, str]) -> Message:
     """`stand_ins` maps words to the markers that replace them, so arguments cannot forge one."""
     if "tool_calls" not in message:

@@ -64,6 +64,7 @@ class ToolUse:
                 turns = history.with_results_as_text(turns)
             if support.definitions:
                 definitions = [tool.as_dict() for tool in self.tools] or None
+                turns = turns if support.system else history.with_system_as_text(turns)
             elif self.tools:
                 turns = history.with_definitions(turns, self.tools, support.system)
         return self._template.render(

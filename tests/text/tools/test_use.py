@@ -197,6 +197,19 @@ def test_reasoning_may_mention_a_call_before_making_one(grammars, tokenizer):
     assert accepts(constraint, tokenizer, f"<think>Use <tool_call> here?</think>\n\nYes.\n{call}")
 
 
+def test_a_system_message_survives_a_template_that_forgets_it_after_a_result(tokenizer):
+    source = TEMPLATES["nemo"].replace(
+        "for m in messages",
+        "for m in messages if m.role != 'system' or messages[-1].role == 'user'",
+    )
+    turns = [
+        turn for turn in history(ToolCall("1", "book_nothing", {})) if turn["role"] != "system"
+    ]
+    turns = [{"role": "system", "content": "Be brief."}, *turns[:3]]
+    text = ToolUse(ChatTemplate(tokenizer, source), TOOLS).render(turns).text
+    assert turns[-1]["role"] == "tool" and f"Be brief.\n\n{turns[1]['content']}" in text
+
+
 def test_a_template_with_an_unknown_syntax_gets_the_generic_form(tokenizer):
     tools = ToolUse(ChatTemplate(tokenizer, template("CALL {{ calls | tojson }}")), TOOLS)
     text = tools.render(history(ToolCall("1", "book_nothing", {}))).text
