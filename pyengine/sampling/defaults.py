@@ -1,10 +1,8 @@
 """The sampling that a model's makers recommend."""
 
-import json
 import logging
 from typing import TYPE_CHECKING, Any, cast
 
-from pyengine.errors import ModelFileError
 from pyengine.sampling.options import Options, check_option
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ def recommended_options(checkpoint: "Checkpoint") -> Options:
     """What general.sampling.* or generation_config.json asks for; empty if they are silent."""
     stated = {name: checkpoint.metadata.get(key) for name, key in GGUF_KEYS.items()}
     if all(value is None for value in stated.values()):
-        stated = _from_generation_config(checkpoint.read_file("generation_config.json") or b"{}")
+        stated = _from_generation_config(checkpoint.read_json("generation_config.json"))
     options = {}
     for name, value in stated.items():
         if value is None:
@@ -45,13 +43,7 @@ def recommended_options(checkpoint: "Checkpoint") -> Options:
     return cast(Options, options)
 
 
-def _from_generation_config(content: bytes) -> dict[str, Any]:
-    try:
-        config = dict(json.loads(content))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ModelFileError(
-            f"generation_config.json is not a JSON object ({error}); mend or remove it"
-        ) from None
+def _from_generation_config(config: dict[str, Any]) -> dict[str, Any]:
     stated = {name: config.get(key) for name, key in _HUB_KEYS.items()}
     if config.get("do_sample") is False:
         stated["temperature"] = 0.0
