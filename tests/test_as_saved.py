@@ -58,6 +58,16 @@ def test_end_tokens_of_the_tokenizer_and_of_the_generation_config_all_count(
     assert (reply.text, reply.finish_reason) == ("ab", "stop")
 
 
+def test_a_quantized_gpt2_is_saved_as_safetensors(tmp_path):
+    """The hub holds its matrices transposed, which blocks cannot be."""
+    small = pyengine.convert(tiny_model("gpt2", tmp_path), tmp_path / "m.gguf", quantize="Q8_0")
+    (tmp_path / "out").mkdir()
+    out = pyengine.convert(small, tmp_path / "out" / "model.safetensors")
+    with pyengine.open_checkpoint(small) as before, pyengine.open_checkpoint(out) as after:
+        expected = before.tensors["blk.0.ffn_up.weight"].floats().T
+        assert np.array_equal(after.tensors["transformer.h.0.mlp.c_fc.weight"].numpy(), expected)
+
+
 def test_a_model_without_a_template_generates_and_says_how_to_chat(folder):
     (folder / "tokenizer_config.json").write_text("{}")
     with load(folder) as model:

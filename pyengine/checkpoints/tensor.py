@@ -87,7 +87,8 @@ class Tensor:
 
     def items(self) -> NDArray[np.unsignedinteger[Any]]:
         """The bits of each value as an integer: a way to rearrange any unquantized type."""
-        self._require_unquantized()
+        if self.quantized:
+            raise UnsupportedModelError(f"{self} is quantized, so only its rows can be rearranged.")
         return self.data.view(f"u{DTYPES[self.dtype].block_bytes}").reshape(self.shape)
 
     def numpy(self) -> NDArray[Any]:
@@ -142,11 +143,8 @@ class Tensor:
         """The axes in reverse order. This copies when loaded, unless it undoes a transposition."""
         if self._transpose is not None:
             return self._transpose.renamed(self.name)
-        self._require_unquantized()
+        if self.quantized:  # blocks run along rows, so they must be decoded
+            return Tensor(self.name, "F32", self.shape[::-1], lambda: self.floats().T)
         transposed = Tensor(self.name, self.dtype, self.shape[::-1], lambda: self.items().T)
         transposed._transpose = self
         return transposed
-
-    def _require_unquantized(self) -> None:
-        if self.quantized:
-            raise UnsupportedModelError(f"{self} is quantized, so only its rows can be rearranged.")

@@ -39,7 +39,7 @@ def test_slices_that_cannot_be_views_are_refused():
     with pytest.raises(IndexError):
         tensor[3]
     with pytest.raises(UnsupportedModelError, match="quantized"):
-        tensor.transposed().floats()
+        tensor.items()
 
 
 def test_transposing_twice_copies_nothing():
