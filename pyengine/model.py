@@ -24,6 +24,8 @@ from pyengine.sampling import Options, recommended_options
 from pyengine.text import ChatTemplate, EndTokens, Messages, load_tokenizer
 
 if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
     from pyengine.conversion import Progress
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,9 @@ def load(
     lora: LoraSource | None = None,
     draft: Source | Checkpoint | None = None,
     overrides: Mapping[str, object] | None = None,
+    comm: Intracomm | None = None,
+    split: Sequence[float] | None = None,
+    rank_timeout: float = 30,
 ) -> Model:
     """Load a model from a file of any container, a folder, a hub id or an open checkpoint.
 
@@ -66,10 +71,15 @@ def load(
         lora: An adapter, or an adapter and its scale.
         draft: A smaller model with the same vocabulary, to speed up decoding.
         overrides: Hyperparameters that the file lacks or has wrong, such as `rope_base`.
+        comm: An mpi4py communicator over whose ranks to split the layers. All must call `load`.
+            Rank 0 gets the model; the others serve it until it is closed, then raise SystemExit.
+        split: Each rank's share of the weights. The default is equal shares.
+        rank_timeout: The seconds for which a rank may be silent before the job is ended.
     """
     started = perf_counter()
+    opener = loading.opener(comm, split, rank_timeout, stored=cache_dir is not None)
     with ExitStack() as files:
-        blueprint = Blueprint(
+        blueprint = opener(
             files,
             source,
             file=file,

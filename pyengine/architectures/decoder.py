@@ -28,6 +28,7 @@ ACTIVATIONS: Mapping[str, ops.Activation] = {
 class Forward(NamedTuple):
     hidden: Value  # after the final norm
     logits: Value
+    residuals: list[Value]  # after each layer
 
 
 class Decoder:
@@ -82,11 +83,12 @@ class Decoder:
         """Read the family's own settings."""
 
     def forward(self) -> Forward:
-        x = self.embed()
+        x, residuals = self.embed(), []
         for index in range(self.layers):
             x = self.block(x, self.weights.layer(index))
+            residuals.append(x)
         hidden = self.norm(x, self.weights, self.final_norm)
-        return Forward(hidden, self.head(hidden))
+        return Forward(hidden, self.head(hidden), residuals)
 
     def embed(self) -> Value:
         return ops.embed(self.embeddings)

@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         args = _parse(sys.argv[1:] if arguments is None else arguments)
         terminal.show_logs(args.verbose)
-        args.run(args)
+        getattr(args, "launch", args.run)(args)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:

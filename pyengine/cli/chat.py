@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pyengine
-from pyengine.cli import loading, options, replies, terminal, values
+from pyengine.cli import cluster, loading, options, replies, terminal, values
 
 _HISTORY_LINES = 1000
 _HELP: list[tuple[str, ...]] = [
@@ -27,13 +27,14 @@ _HELP: list[tuple[str, ...]] = [
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     loading.add_model_flags(parser)
+    cluster.add_cluster_flags(parser)
     parser.set_defaults(overflow="trim")
     options.add_option_flags(parser)
 
 
 def run(args: Namespace) -> None:
-    interactive = sys.stdin.isatty()
-    editable = interactive and find_spec("readline")  # which Windows lacks
+    interactive = sys.stdin.isatty() or args.pipeline  # mpiexec makes a terminal a pipe
+    editable = sys.stdin.isatty() and find_spec("readline")  # which Windows lacks
     with loading.load(args) as model, _line_editing() if editable else nullcontext():
         chat = Chat(model, args.system, options.chosen_options(args))
         if interactive:

@@ -53,8 +53,10 @@ def keywords(args: Namespace, names: Iterable[str] = FLAGS) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def load(args: Namespace) -> pyengine.Model:
-    return pyengine.load(source(args), **keywords(args))
+def load(args: Namespace, **more: Any) -> pyengine.Model:
+    loaded: pyengine.Model | None = getattr(args, "loaded", None)  # as --pipeline does up front
+    given = keywords(args, [*FLAGS, "split", "rank_timeout"])
+    return loaded or pyengine.load(source(args), **given, **more)
 
 
 def source(args: Namespace) -> str | Path:

@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from pyengine.cli import loading, options, replies, values
+from pyengine.cli import cluster, loading, options, replies, values
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -13,6 +13,7 @@ def configure(parser: ArgumentParser) -> None:
     form.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("-q", "--quiet", action="store_true", help="print no statistics")
     loading.add_model_flags(parser)
+    cluster.add_cluster_flags(parser)
     options.add_option_flags(parser)
 
 
@@ -30,6 +31,8 @@ def run(args: Namespace) -> None:
 
 
 def _prompt(args: Namespace) -> str:
+    if args.pipeline and args.prompt:  # mpiexec makes even a terminal a pipe, which never ends
+        return " ".join(args.prompt)
     piped = values.read_text("-") if sys.stdin and not sys.stdin.isatty() else ""
     if not piped and not args.prompt:
         raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
-from pyengine.cli import loading, options, terminal, values
+from pyengine.cli import cluster, loading, options, terminal, values
 from pyengine.server.settings import Settings
 
 
@@ -43,6 +43,7 @@ def configure(parser: ArgumentParser) -> None:
         described = f"{summary} (default: {getattr(Settings, name)})"
         add("--" + name.replace("_", "-"), type=values.positive, metavar="N", help=described)
     loading.add_model_flags(parser)
+    cluster.add_cluster_flags(parser)
     options.add_option_flags(parser)
 
 

@@ -16,6 +16,7 @@ from pyengine.native import Plan
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.memory import estimate
 from pyengine.runtime.runner import Runner
+from pyengine.runtime.scheduler import Scheduler
 from pyengine.runtime.threads import default_threads
 from pyengine.version import __version__
 
@@ -30,6 +31,8 @@ _NO_OPENMP = (
 
 class Blueprint:
     """The files that it opens are closed with `files`; a caller's checkpoint is left open."""
+
+    scheduler_type = Scheduler
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Blueprint:
         self._adopt(self._stored if quantize is None else _as_if_quantized(self._stored, quantize))
 
     def memory(self, context_length: int) -> MemoryEstimate:
-        return estimate(self.network, self.plan, context_length)
+        return estimate(self.network, self.plan, context_length, self.network.tensors.values())
 
     def info(self, context_length: int, memory: MemoryEstimate) -> ModelInfo:
         network, notes = self.network, [] if native.HAS_OPENMP else [_NO_OPENMP]
@@ -100,14 +103,14 @@ class Blueprint:
             from pyengine.conversion import quantized
 
             self._adopt(quantized(self._stored, self._quantize, self.threads))
-        hidden, kv_type = self._hidden, self.kv_type
+        hidden, kv_type = self._forward.hidden, self.kv_type
         return Runner(
             self.plan, lambda: Plan([hidden], kv_type=kv_type), self.threads, self.checkpoint.verify
         )
 
     def _adopt(self, network: Network) -> None:
         forward = network.forward(self.context_length)
-        self.network, self._hidden = network, forward.hidden
+        self.network, self._forward = network, forward
         self.plan = Plan([forward.logits], kv_type=self.kv_type)
 
 

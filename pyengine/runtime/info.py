@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,15 @@ class MemoryEstimate:
     scratch: int  # the activations and logits of a step
     overhead: int  # Python, its libraries and the tokenizer
     total: int
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    """One rank's part of a model that is split over several."""
+
+    host: str
+    layers: list[int]
+    memory: MemoryEstimate
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class ModelInfo:
     threads: int
     assumed: list[str]  # hyperparameters that the file lacks, for which defaults stand in
     notes: list[str]  # what the user should know, such as a build without OpenMP
+    stages: list[StageInfo] = field(default_factory=list)  # by rank, if the model is split
 
 
 @dataclass(frozen=True)

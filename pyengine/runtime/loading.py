@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pyengine.runtime.blueprint import Blueprint
 from pyengine.runtime.draft_model import DraftModel
@@ -13,7 +16,25 @@ from pyengine.runtime.memory import combined, fitting_context, parse_limit
 from pyengine.runtime.scheduler import Scheduler
 from pyengine.text import Tokenizer, load_tokenizer
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
 PREFIX_BUDGET = 256_000_000  # beside the latest conversation, where no memory_limit decides
+
+
+def opener(
+    comm: Intracomm | None, split: Sequence[float] | None, timeout: float, *, stored: bool
+) -> Callable[..., Blueprint]:
+    """What opens the model, given Blueprint's arguments: in this process, or over `comm`."""
+    if comm is None and split is not None:
+        raise ValueError("split shares a model among ranks, so it needs comm (or --pipeline)")
+    if comm is None or comm.size == 1:
+        return Blueprint
+    if stored:
+        raise ValueError("cache_dir cannot be used with a model that is split over ranks")
+    from pyengine.runtime.pipeline.blueprint import open_on_ranks
+
+    return partial(open_on_ranks, comm, split, timeout)
 
 
 def start(
@@ -42,7 +63,7 @@ def start(
 
         store = PrefixStore(Path(cache_dir).expanduser(), model.identity(), model.plan.layout)
     budget = PREFIX_BUDGET if memory_limit is None else state_limit
-    scheduler = Scheduler(model.build(), state_limit, budget, store)
+    scheduler = model.scheduler_type(model.build(), state_limit, budget, store)
     drafts = DraftModel(draft.build(), draft.context_length, draft_limit) if draft else None
     return model.info(length, needs(length)), scheduler, drafts
 

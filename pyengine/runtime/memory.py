@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pyengine.architectures import Network
+from pyengine.checkpoints import Tensor
 from pyengine.native import PAGE_TOKENS, Plan, StateLayout
 from pyengine.runtime.info import MemoryEstimate
 from pyengine.runtime.runner import MOST_LOGIT_ROWS
@@ -38,9 +39,11 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:,.0f} MB"
 
 
-def estimate(network: Network, plan: Plan, context_length: int) -> MemoryEstimate:
+def estimate(
+    network: Network, plan: Plan, context_length: int, tensors: Iterable[Tensor]
+) -> MemoryEstimate:
     parts = (
-        _resident_weights(network, plan, context_length),
+        _resident_weights(tensors, plan, context_length),
         state_bytes(plan.layout, context_length, plan.rows),
         plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS)
         + min(_WORKING_BYTES_PER_TOKEN * context_length, _MOST_WORKING_BYTES),
@@ -49,14 +52,14 @@ def estimate(network: Network, plan: Plan, context_length: int) -> MemoryEstimat
     return MemoryEstimate(*parts, total=sum(parts))
 
 
-def _resident_weights(network: Network, plan: Plan, context_length: int) -> int:
+def _resident_weights(tensors: Iterable[Tensor], plan: Plan, context_length: int) -> int:
     operations = [operation for phase in plan.phases for operation in phase.operations]
     looked_up = {each.weights[0].name for each in operations if each.kernel == "embed"}
     looked_up -= {w.name for each in operations if each.kernel != "embed" for w in each.weights}
     touched = _TABLE_BYTES_PER_TOKEN * context_length
     return sum(
         min(tensor.nbytes, touched) if tensor.mapped and tensor.name in looked_up else tensor.nbytes
-        for tensor in network.tensors.values()
+        for tensor in tensors
     )
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from mmap import mmap
 
 from pyengine.native import Executor, Plan, Segment
 from pyengine.native.graph import Floats
 from pyengine.runtime.info import PhaseProfile
 from pyengine.runtime.request import Output
+from pyengine.runtime.state import map_block
 
 MOST_LOGIT_ROWS = 32  # of one step; each is as wide as the vocabulary
 
@@ -22,18 +24,21 @@ class Runner:
         self.layout = plan.layout
         self.rows = plan.rows
         self.verify = verify
+        self.new_block: Callable[[int], mmap] = map_block
         self._phases = plan.phases
         self._hidden_plan = hidden_plan
         self._threads = threads
         self._latest = Executor(plan, threads)
         self._executors: dict[Output, Executor] = {"logits": self._latest}
 
-    def step(self, segments: Sequence[Segment], output: Output = "logits") -> Floats:
+    def step(
+        self, segments: Sequence[Segment], output: Output = "logits", inputs: Sequence[Floats] = ()
+    ) -> Floats:
         """One row for each wanted token, valid until the next step."""
         if output not in self._executors:
             self._executors[output] = Executor(self._hidden_plan(), self._threads)
         self._latest = self._executors[output]
-        return self._latest.step(segments)[0]
+        return self._latest.step(segments, inputs)[0]
 
     def interrupt(self) -> None:
         self._latest.interrupt()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -36,7 +36,7 @@ _STEPS_PER_CHECK = 16  # of the model's files, which are also checked at each re
 
 
 @dataclass(eq=False, slots=True)
-class _Running:
+class Running:
     request: Request
     state: State
     prompt: Tokens
@@ -46,6 +46,9 @@ class _Running:
     @property
     def backlog(self) -> int:
         return len(self.request.tokens) - self.state.length
+
+
+Batch: TypeAlias = dict[Running, Segment]
 
 
 class Scheduler:
@@ -58,7 +61,7 @@ class Scheduler:
         self.runner = runner
         self.costs = StepCosts()
         self._prefixes = PrefixCache(prefix_budget)
-        self.pool = Pool(limit, self._prefixes.evict)
+        self.pool = Pool(limit, self._prefixes.evict, runner.new_block)
         self._store = store
         self._refusal: Exception | None = None
         self._steps = 0
@@ -79,7 +82,7 @@ class Scheduler:
     def _forget_requests(self) -> None:
         self._process = os.getpid()
         self._waiting: deque[Request] = deque()
-        self._running: list[_Running] = []
+        self._running: list[Running] = []
         self._long_step: list[Request] = []
         self._posted = self._may_admit = self._cancellations = False
 
@@ -172,7 +175,7 @@ class Scheduler:
             if seen_before >= state.length + WORTH_SHARING:  # two prompts part here; more may
                 marks.add(seen_before)
         request.start(state.length)
-        self._running.append(_Running(request, state, prompt, state.length, marks))
+        self._running.append(Running(request, state, prompt, state.length, marks))
         return True
 
     def _follows_another(self, tokens: Tokens, cached: int) -> bool:
@@ -187,47 +190,50 @@ class Scheduler:
     # Steps
 
     def _step(self) -> None:
-        self._steps += 1
-        if self._steps % _STEPS_PER_CHECK == 0:
-            self.runner.verify()
-        output = self._running[self._steps % len(self._running)].request.output
-        peers = [each for each in self._running if each.request.output == output]
-        streams = sum(each.backlog == 1 for each in peers)
-        decoding = streams == len(peers)
-        drafts = self._drafts(peers) if decoding else {}
-        started = perf_counter()
         try:
-            batch = self._decode_batch(drafts) if decoding else self._mixed_batch(peers, streams)
+            batch, decoding = self._next_batch(self._running)
         except OSError as shortage:
             self._make_room(shortage)
             return
+        started = perf_counter()
         rows = self._run(batch)
-        if rows is None:
-            return
-        self.costs.record(len(rows) if decoding else 0, perf_counter() - started)
-        for running, segment in batch.items():
-            self._advance(running, segment, rows[: segment.wanted])
-            rows = rows[segment.wanted :]
+        if rows is not None:
+            self.costs.record(len(rows) if decoding else 0, perf_counter() - started)
+            self._deliver(batch, rows)
 
-    def _drafts(self, streams: list[_Running]) -> dict[_Running, Sequence[int]]:
+    def _next_batch(self, ready: list[Running]) -> tuple[Batch, bool]:
+        """A step's segments, and whether all are decoding. OSError means a lack of memory."""
+        self._steps += 1
+        if self._steps % _STEPS_PER_CHECK == 0:
+            self.runner.verify()
+        output = ready[self._steps % len(ready)].request.output
+        peers = [each for each in ready if each.request.output == output]
+        streams = sum(each.backlog == 1 for each in peers)
+        if streams == len(peers):
+            return self._decode_batch(self._drafts(peers)), True
+        return self._mixed_batch(peers, streams), False
+
+    def _drafts(self, streams: list[Running]) -> dict[Running, Sequence[int]]:
         drafts, rows = {}, len(streams)
         for running in streams:
             drafts[running] = draft = running.request.draft(rows)
             rows += len(draft)
         return drafts
 
-    def _decode_batch(self, drafts: dict[_Running, Sequence[int]]) -> dict[_Running, Segment]:
+    def _decode_batch(self, drafts: dict[Running, Sequence[int]]) -> Batch:
         batch = {}
         for running, draft in drafts.items():
             tokens = [running.request.tokens[-1], *draft]
             batch[running] = running.state.segment(tokens, len(tokens), tentative=bool(draft))
         return batch
 
-    def _mixed_batch(self, peers: list[_Running], streams: int) -> dict[_Running, Segment]:
+    def _mixed_batch(self, peers: list[Running], streams: int) -> Batch:
         """Streams go first. The oldest prompt and the shortest take turns to go next."""
         oldest_first = self._steps % 2
         peers.sort(key=lambda each: min(each.backlog, 2) if oldest_first else each.backlog)
-        room = min(self.runner.rows, streams + ROWS_BESIDE_STREAMS) if streams else self.runner.rows
+        room = self.runner.rows
+        if any(each.backlog == 1 for each in self._running):
+            room = min(room, streams + ROWS_BESIDE_STREAMS)
         outputs = MOST_LOGIT_ROWS if peers[0].request.output == "logits" else room
         batch = {}
         for running in peers:
@@ -242,7 +248,7 @@ class Scheduler:
                 outputs -= wanted
         return batch
 
-    def _run(self, batch: dict[_Running, Segment]) -> Floats | None:
+    def _run(self, batch: Batch) -> Floats | None:
         """None if the step was interrupted. Short ones are left to finish, for their state."""
         segments = list(batch.values())
         if len(segments[-1].tokens) > 1 + MOST_DRAFTED or len(segments) > 1:
@@ -258,7 +264,12 @@ class Scheduler:
         finally:
             self._long_step = []
 
-    def _advance(self, running: _Running, segment: Segment, rows: Floats) -> None:
+    def _deliver(self, batch: Batch, rows: Floats) -> None:
+        for running, segment in batch.items():
+            self._advance(running, segment, rows[: segment.wanted])
+            rows = rows[segment.wanted :]
+
+    def _advance(self, running: Running, segment: Segment, rows: Floats) -> None:
         request, state = running.request, running.state
         state.length += len(segment.tokens)
         try:
@@ -269,6 +280,13 @@ class Scheduler:
             self._may_admit = True
             request.end(error)
             return
+        self._keep_for_later(running, segment)
+        if request.complete:
+            self.runner.verify()
+            self._retire(running)
+
+    def _keep_for_later(self, running: Running, segment: Segment) -> None:
+        request, state = running.request, running.state
         if request.cache:
             if self._store:
                 _save(self._store, running, segment.position)
@@ -276,11 +294,8 @@ class Scheduler:
                 running.marks = {mark for mark in running.marks if mark > state.length}
                 self._prefixes.keep(state.snapshot(request.tokens))
                 self._may_admit = True
-        if request.complete:
-            self.runner.verify()
-            self._retire(running)
 
-    def _retire(self, running: _Running) -> None:
+    def _retire(self, running: Running) -> None:
         request = running.request
         if request.cache:
             self._prefixes.keep(running.state.snapshot(request.tokens))
@@ -288,7 +303,7 @@ class Scheduler:
         self._may_admit = True
         request.end()
 
-    def _preempt(self, running: _Running) -> None:
+    def _preempt(self, running: Running) -> None:
         """Take its state away. Computed again later, it will be the same to the bit."""
         self._running.remove(running)
         self._waiting.appendleft(running.request)
@@ -307,7 +322,7 @@ class Scheduler:
         request.end(MemoryError(problem))
 
 
-def _save(store: PrefixStore, running: _Running, before: int) -> None:
+def _save(store: PrefixStore, running: Running, before: int) -> None:
     """Write what the step from length `before` has completed."""
     state, tokens, end = running.state, running.request.tokens, len(running.prompt)
     if state.length // PAGE_TOKENS > before // PAGE_TOKENS:

@@ -40,7 +40,7 @@ def state_bytes(layout: StateLayout, length: int, rows: int) -> int:
     return pages * layout.page_bytes + window_pages * layout.window_page_bytes + recurrent
 
 
-def _map(size: int) -> mmap:
+def map_block(size: int) -> mmap:
     """Private, so a forked child has its own; unmapped when freed, so the system gets it back."""
     if sys.platform == "linux":
         # A block is soon written all over, and one call is cheaper than hundreds of page faults.
@@ -51,10 +51,16 @@ def _map(size: int) -> mmap:
 class Pool:
     """Hands out zeroed blocks within a limit. A block is free once nothing refers to it."""
 
-    def __init__(self, limit: float, reclaim: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        limit: float,
+        reclaim: Callable[[], bool],
+        new_block: Callable[[int], mmap] = map_block,
+    ) -> None:
         """`reclaim` lets go of something that is not essential, or returns False."""
         self.limit = limit
         self._reclaim = reclaim
+        self._new_block = new_block
         self._blocks: defaultdict[int, WeakSet[mmap]] = defaultdict(WeakSet)
 
     @property
@@ -66,7 +72,7 @@ class Pool:
             try:
                 if self.used + size > self.limit:
                     raise OSError(errno.ENOMEM, "memory_limit is reached")
-                block = _map(size)
+                block = self._new_block(size)
             except OSError:
                 if not self._reclaim():
                     raise
