@@ -48,6 +48,8 @@ INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
 INLINE Floats hyperbolic_tangent(Floats x) { return 1.0f - 2.0f / (1.0f + exponential(x + x)); }
 
+INLINE Floats relu_squared(Floats x) { return larger(Floats{}, x) * x; }
+
 INLINE Floats gelu_tanh(Floats x) {
     Floats inner = x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f));
     return x / (1.0f + exponential(inner));

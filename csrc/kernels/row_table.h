@@ -16,6 +16,7 @@ constexpr NamedKernel ROW_KERNELS[] = {
     {"exp", apply<exponential>},
     {"gelu", apply<gelu>},
     {"gelu_tanh", apply<gelu_tanh>},
+    {"relu_squared", apply<relu_squared>},
     {"sigmoid", apply<sigmoid>},
     {"silu", apply<silu>},
     {"softplus", apply<softplus>},

@@ -12,7 +12,9 @@ from pyengine.native.graph import Floats, Operation, Value, Weights, operand, re
 from pyengine.native.kernels import MAX_HEAD_SIZE, quantized_width
 from pyengine.native.weights import stored_columns, weight_format
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus", "exp"]
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu_squared", "sigmoid", "tanh", "softplus", "exp"
+]
 
 
 def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:

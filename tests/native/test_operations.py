@@ -25,6 +25,7 @@ def assert_close(found, expected):
 ACTIVATIONS = {
     "exp": np.exp,
     "tanh": np.tanh,
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "softplus": lambda x: np.logaddexp(0, x),
