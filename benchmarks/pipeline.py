@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from time import perf_counter, sleep
 from unittest.mock import patch
@@ -26,10 +27,15 @@ def resident_bytes(process: int) -> int:
     return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@cache
+def prompt(vocabulary_size: int, length: int) -> list[int]:
+    ids = range(vocabulary_size)
+    zipf = [1 / (token + 1) for token in ids]  # as in text, which reads few of the table's rows
+    return random.Random(0).choices(ids, zipf, k=length)
+
+
 def prefill(model: pyengine.Model) -> int:
-    tokens = random.Random(0).choices(
-        range(model.info.vocabulary_size), k=model.info.context_length - 1
-    )
+    tokens = prompt(model.info.vocabulary_size, model.info.context_length - 1)
     model.generate(tokens, **PLAIN | {"max_tokens": 1})
     return len(tokens)
 

@@ -12,6 +12,7 @@ from mpi4py.MPI import COMM_WORLD as WORLD
 
 import pyengine
 from pyengine.runtime.engine import engine
+from pyengine.runtime.pipeline import blueprint
 from pyengine.runtime.pipeline.stages import LastStage
 from support.runtime import EXACT, fix_costs, load, outcome, pool_of, random_tokens
 
@@ -81,8 +82,10 @@ def overlap(folder):
 def refusals(*cases):
     """Each case has the settings of each rank."""
     for case in map(json.loads, cases):
+        settings = case[WORLD.rank]
+        blueprint.__version__ = settings.pop("version", pyengine.__version__)
         with pytest.raises(pyengine.Error) as refusal:
-            load(**case[WORLD.rank], comm=WORLD)
+            load(**settings, comm=WORLD)
         if WORLD.rank == 0:
             say(str(refusal.value))
 

@@ -78,6 +78,7 @@ def test_refusals_name_the_rank_and_the_cause(folders, tmp_path):
     cases = {
         "Rank 1 on .* cannot load.*missing.gguf": [sound, {"folder": tmp_path / "missing.gguf"}],
         "Rank 1 on .* differs from rank 0 in its model": [sound, {"folder": folders(seed=1)}],
+        "in its version of pyengine": [sound, sound | {"version": "0.0.0"}],
         "in its kv_type": [sound, sound | {"kv_type": "Q8_0"}],
         "2 ranks, but the model has 1 layers": [{"folder": folders(num_hidden_layers=1)}] * 2,
         "split needs a positive number for each of 2": [sound | {"split": [1, 0]}] * 2,
@@ -94,6 +95,16 @@ def test_split_needs_ranks(folders):
 def test_a_rank_that_never_loads_ends_the_job(folders):
     status, _, errors = finished("-n", 2, *PROGRAMS, "absent", folders())
     assert status and "not every rank called load within 1 s" in errors
+
+
+def test_a_rank_that_fails_says_why(folders, tmp_path):
+    copy = shutil.copytree(folders(), tmp_path / "copy")
+    rank = ["-n", 1, *PROGRAMS, "hold"]
+    with started(*rank, folders(), 30, 64, ":", *rank, copy, 30, 64) as job:
+        job.stdout.readline()
+        os.truncate(copy / "model.safetensors", 100)
+        _, errors = job.communicate("go on\n", timeout=20)
+    assert job.returncode and re.search("rank 1 failed: .* was truncated", errors)
 
 
 def test_each_rank_holds_its_share_and_sleeps_while_it_waits(folders):
