@@ -22,7 +22,7 @@ import llama_cpp
 from benchmarks.accuracy import divergence, peer_logits
 from pyengine import convert
 from pyengine.conversion.recipes import RECIPES
-from pyengine.runtime.threads import default_threads
+from pyengine.native.threads import default_threads
 
 
 def run(*command: object) -> tuple[float, float]:

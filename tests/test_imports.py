@@ -21,7 +21,7 @@ ORDER = [
     {"errors", "version"},
 ]
 RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
-SIDEWAYS = {"runtime": {"conversion"}, "conversion": {"runtime"}}
+SIDEWAYS = {"runtime": {"conversion"}}
 FRONT_ENDS = {"cli": {"cli", "server"}, "server": {"server"}}
 IMPORT = re.compile(
     r"^\s*(?:(?:from|c?import) pyengine\.(\w+)|from pyengine import (\([^)]*\)|.*))", re.MULTILINE

@@ -20,7 +20,7 @@ from pyengine.conversion.output import (
 from pyengine.conversion.recipes import recipe_named
 from pyengine.conversion.to_gguf import gguf_layout
 from pyengine.conversion.to_hub import hub_layout
-from pyengine.runtime.threads import default_threads
+from pyengine.native.threads import default_threads
 from pyengine.text import EndTokens, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from pyengine import native
 from pyengine.architectures import LoraSource, Network, describe
 from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
 from pyengine.native import Plan
+from pyengine.native.threads import default_threads
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.memory import estimate
 from pyengine.runtime.runner import Runner
 from pyengine.runtime.scheduler import Scheduler
-from pyengine.runtime.threads import default_threads
 from pyengine.version import __version__
 
 KvType: TypeAlias = Literal["F16", "Q8_0"]

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.runtime import EXACT, afresh, in_child, load, random_tokens
 
-from pyengine.runtime.threads import usable_cores
+from pyengine.native.threads import usable_cores
 
 
 def each_cpu(name, values):
