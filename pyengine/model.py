@@ -93,6 +93,7 @@ def load(
         )
         checkpoint = blueprint.checkpoint
         words = load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint)
+        loading.check_tokenizer(blueprint, words)
         template = ChatTemplate(words, chat_template)
         drafter = None
         if draft is not None:
@@ -256,7 +257,13 @@ class Model:
         """The probability of each label for a text, or for each of several."""
         calls = self._calls
         return scoring.classify(
-            calls.run, calls.tokenizer, calls.template, text, labels, instruction, calibrate
+            calls.run,
+            calls.tokenizer,
+            calls.template,
+            calls.within_reach(text),
+            labels,
+            instruction,
+            calibrate,
         )
 
     def embed(
@@ -265,8 +272,7 @@ class Model:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
         blueprint, calls = self._parts()
         network = blueprint.network
-        for text in [texts] if isinstance(texts, str) else texts:
-            calls.refuse_hopeless([text])
+        texts = calls.within_reach(texts)
         return embedding.embed(
             calls.run, calls.tokenizer, texts, network.pooling, network.width, pooling
         )

@@ -277,3 +277,14 @@ def test_a_real_chat_equals_transformers():
         reply = model.chat(chat, temperature=0, max_tokens=24)
         ends = [2] if reply.finish_reason == "stop" else []
         assert model.render(chat) + reply.tokens + ends == tokens
+
+
+def test_a_tokenizer_with_more_words_than_the_model_is_refused(folder, tmp_path):
+    with pytest.raises(pyengine.ModelFileError, match=r"has \d+ tokens, but .* rows for 128"):
+        load(tiny_model("llama", tmp_path, vocab_size=128), tokenizer=folder)
+
+
+def test_texts_may_come_from_a_generator_and_hopeless_ones_are_refused(model):
+    assert np.array_equal(model.embed(text for text in "ab"), model.embed(["a", "b"]))
+    with pytest.raises(pyengine.ContextOverflowError, match="more than"):
+        model.classify("word " * 100_000, ["yes", "no"])

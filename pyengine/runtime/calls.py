@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from pyengine.text import ChatTemplate, Messages, Prompt, Tokenizer
 from pyengine.text.messages import checked_messages
 from pyengine.text.tools import ToolUse
 
+T = TypeVar("T")
 TextOrTokens: TypeAlias = str | Iterable[int]
 
 _COUNTED_EXACTLY = 50_000  # tokens beyond twice the context, which take a moment to count
@@ -135,6 +136,13 @@ class Calls:
                 count += len(self.tokenizer.encode(text[start : start + _SLICE], add_special=False))
                 if count > most:
                     raise self._overflow(f"The input has more than {most} tokens", "")
+
+    def within_reach(self, texts: str | Iterable[T]) -> str | list[T]:
+        """One text, or a list of several, none of which is hopelessly long."""
+        checked = texts if isinstance(texts, str) else list(texts)
+        for text in [checked] if isinstance(checked, str) else checked:
+            self.refuse_hopeless([text])
+        return checked
 
     def close(self) -> None:
         self._closed.set()

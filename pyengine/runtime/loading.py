@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pyengine.errors import ModelFileError
 from pyengine.runtime.blueprint import Blueprint
 from pyengine.runtime.draft_model import DraftModel
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.memory import combined, fitting_context, parse_limit
 from pyengine.runtime.scheduler import Scheduler
 from pyengine.text import Tokenizer, load_tokenizer
+from pyengine.text.vocabulary import Kind
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -66,6 +68,16 @@ def start(
     scheduler = model.scheduler_type(model.build(), state_limit, budget, store)
     drafts = DraftModel(draft.build(), draft.context_length, draft_limit) if draft else None
     return model.info(length, needs(length)), scheduler, drafts
+
+
+def check_tokenizer(model: Blueprint, tokenizer: Tokenizer) -> None:
+    """Added tokens may lie past the model's rows, as one of Gemma 3's does."""
+    rows = model.network.vocabulary_size
+    if Kind.NORMAL in tokenizer.vocabulary.kinds[rows:]:
+        raise ModelFileError(
+            f"The tokenizer has {tokenizer.size} tokens, but {model.checkpoint.name} has rows for "
+            f"{rows}. Use the tokenizer that the model was trained with."
+        )
 
 
 def check_draft(model: Blueprint, tokenizer: Tokenizer, draft: Blueprint) -> None:

@@ -27,7 +27,7 @@ def trimmed(
     messages = checked_messages(messages)
     system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
     history = messages[len(system) :]
-    sizes = [len(tokenizer.encode(message["content"])) + _MESSAGE_FRAME for message in history]
+    sizes = [len(tokenizer.encode(each["content"] or "")) + _MESSAGE_FRAME for each in history]
     for dropped in _cuts(history, sizes, stride=context_length // 3, most_kept=2 * budget):
         prompt = render(system + history[dropped:])
         if len(prompt.tokens) <= budget:

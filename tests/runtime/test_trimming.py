@@ -46,3 +46,10 @@ def test_the_last_turn_is_never_cut(model):
     chat[-1]["content"] *= 2
     with pytest.raises(pyengine.ContextOverflowError):
         model.chat(chat, overflow="trim")
+
+
+def test_a_tool_call_without_content_can_be_trimmed(model):
+    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    chat = chat_of(60)
+    chat[2] = {"role": "assistant", "content": None, "tool_calls": [call]}
+    assert model.chat(chat, **EXACT, overflow="trim").dropped_messages > 2
