@@ -22,6 +22,7 @@ ACTIVATIONS: Mapping[str, ops.Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
+    "relu2": "relu_squared",
 }
 
 

@@ -1,6 +1,7 @@
 """Every family gives transformers' logits, from the hub's form and from GGUF."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from support.variants import (
     write_variant,
 )
 
-from pyengine.architectures import families
+from pyengine.architectures import describe, families
+from pyengine.checkpoints import open_checkpoint
+from pyengine.errors import UnsupportedModelError
 from pyengine.native import Plan
 
 
@@ -62,6 +65,26 @@ def test_the_two_forms_of_gelu_are_told_apart(tmp_path):
     tanh, erf = (sample(logits_of(network_of(write_variant(v, tmp_path / v)))) for v in variants)
     difference = reference("gpt2") - reference("gpt2-erf")
     assert np.corrcoef((tanh - erf).ravel(), difference.ravel())[0, 1] > 0.5
+
+
+def test_the_tensors_of_a_stablelm_gguf_say_which_options_it_has(tmp_path):
+    path = write_gguf(network_of(tiny_model("stablelm", tmp_path)), tmp_path / "model.gguf")
+    file = open_checkpoint(path)
+    claiming = replace(file, metadata=file.metadata | {"stablelm.use_parallel_residual": True})
+    assert_close(sample(logits_of(describe(claiming))), reference("stablelm"))
+
+    parallel = {name: each for name, each in file.tensors.items() if "ffn_norm" not in name}
+    normed = {**file.tensors, "blk.0.attn_q_norm.weight": file.tensors["output_norm.weight"]}
+    for option, tensors in ("use_parallel_residual", parallel), ("qk_layernorm", normed):
+        with pytest.raises(UnsupportedModelError, match=option):
+            describe(replace(file, tensors=tensors))
+
+
+@pytest.mark.parametrize("changes", [{"mlp_bias": True}, {"head_dim": 32}])
+def test_a_stablelm_that_transformers_cannot_hold_is_not_saved_for_it(changes, tmp_path):
+    network = network_of(tiny_model("stablelm", tmp_path, **changes))
+    with pytest.raises(UnsupportedModelError, match="Save a GGUF"):
+        network.as_hub()
 
 
 def rewritten(family, folder, change_weights, change_config=dict):

@@ -97,6 +97,8 @@ PUBLISHED = {
     "smollm3": dimensions(2048, 11008, 16, 4, None),
     "granite": dimensions(2048, 8192, 32, 8, None),
     "lfm2": dimensions(1024, 4608, 16, 8, None, num_hidden_layers=2, layer_types=["conv", FULL]),
+    "stablelm": dimensions(2048, 5632, 32, 32, None, use_qkv_bias=True),
+    "nemotron": dimensions(3072, 9216, 24, 8, 128),
 }
 
 

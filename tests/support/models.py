@@ -94,8 +94,12 @@ FAMILIES = {
         "head_dim": None,
         "block_auto_adjust_ff_dim": False,
     },
+    "stablelm": {"model_type": "stablelm", "head_dim": None},
+    "nemotron": {"model_type": "nemotron", "head_dim": None},
 }
 TIED = ("gpt2", "gemma2", "gemma3", "gemma4", "smollm3", "lfm2")
+LAYER_NORMED = ("stablelm", "nemotron")
+OFFSET_GAINS = ("gemma2", "gemma3", "qwen35", "nemotron")
 
 
 def tiny_model(family, folder, *, seed=0, **changes):
@@ -120,7 +124,7 @@ def random_weights(family, config, seed=0):
     for name, shape in hub_shapes(family, config).items():
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
         noise = random.standard_normal(shape, np.float32)
-        offset_by_one = family in ("gemma2", "gemma3", "qwen35") and "attn.norm" not in name
+        offset_by_one = family in OFFSET_GAINS and "attn.norm" not in name
         if len(shape) > 1:
             weights[name] = noise * shape[-1] ** -0.5
         elif name.endswith("bias") or offset_by_one:
@@ -195,6 +199,9 @@ def hub_shapes(family, config):
         for name, shape in layer.items():
             suffix = "" if name.endswith(("bias", "A_log", "scalar")) else ".weight"
             shapes[f"model.layers.{i}.{name}{suffix}"] = shape
+    if family in LAYER_NORMED:
+        gains = [name for name in shapes if name.endswith("norm.weight")]
+        shapes |= {name.replace(".weight", ".bias"): (width,) for name in gains}
     return shapes
 
 
@@ -239,7 +246,7 @@ def _attention(family, config, i):
         return _within("self_attn", output | {"qkv_proj": (queries + 2 * keys, width)})
     shapes = {"q_proj": (queries * (2 if family == "qwen35" else 1), width)}
     shapes |= {"k_proj": (keys, width), "v_proj": (keys, width)}
-    biased = [*shapes] if family == "qwen2" else []
+    biased = [*shapes] if family == "qwen2" or config.get("use_qkv_bias") else []
     if config.get("attention_bias"):
         biased = [*shapes, *output]
     if family in ("qwen3", "qwen3moe", "qwen35", "gemma3", "gemma4"):
@@ -272,6 +279,8 @@ def _feed_forward(family, config, i):
         return shapes
     doubled = config.get("use_double_wide_mlp") and _shares_keys(config, i)
     shapes = gated(2 * inner if doubled else inner)
+    if family == "nemotron":
+        del shapes["gate_proj"]
     return _within("mlp", shapes, biased=shapes if config.get("mlp_bias") else ())
 
 

@@ -61,6 +61,9 @@ VARIANTS = {family: {} for family in FAMILIES} | {
     "phi3-long": {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, ORIGINAL: 64},
     "smollm3-interval": {"no_rope_layer_interval": 2},
     "lfm2-biased": {"conv_bias": True},
+    "stablelm-biased": {"use_qkv_bias": True, "partial_rotary_factor": 1.0, "layer_norm_eps": 0.01},
+    "nemotron-biased": {"attention_bias": True, "mlp_bias": True, "norm_eps": 0.01},
+    "nemotron-wide": {"head_dim": 32, "partial_rotary_factor": 1.0},
 }
 
 

@@ -20,8 +20,21 @@ OWN_KEYS = {
 }
 
 
-class Model(Decoder):
+class LayerNormDecoder(Decoder):
     eps_key = "attention.layer_norm_epsilon"
+
+    def norm(self, x: Value, weights: Parameters, name: str, size: int | None = None) -> Value:
+        gain, bias = (weights.floats(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return ops.layer_norm(x, gain, self.eps) + bias
+
+
+class UngatedDecoder(LayerNormDecoder):
+    def feed_forward(self, x: Value, layer: Parameters) -> Value:
+        inner = layer.linear(x, "ffn_up", self.inner_widths[layer.index])
+        return layer.linear(ops.activate(inner, self.activation), "ffn_down", self.width)
+
+
+class Model(UngatedDecoder):
     default_activation = "gelu_new"
 
     def configure(self) -> None:
@@ -38,14 +51,6 @@ class Model(Decoder):
     def rotate(self, x: Value, layer: Parameters) -> Value:
         return x
 
-    def feed_forward(self, x: Value, layer: Parameters) -> Value:
-        inner = layer.linear(x, "ffn_up", self.inner_widths[layer.index])
-        return layer.linear(ops.activate(inner, self.activation), "ffn_down", self.width)
-
-    def norm(self, x: Value, weights: Parameters, name: str, size: int | None = None) -> Value:
-        gain, bias = (weights.floats(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return ops.layer_norm(x, gain, self.eps) + bias
-
     def head(self, x: Value, *, precise: bool = True) -> Value:
         # A few of the final values are a hundred times the rest, which one int8 term would lose.
         return super().head(x, precise=precise)
@@ -59,7 +64,14 @@ class Model(Decoder):
         return self.trained_context
 
 
-class Hub(Translation):
+class LayerNormTranslation(Translation):
+    def settings(self, config: Settings) -> dict[str, Any]:
+        keys = super().settings(config)
+        keys[LayerNormDecoder.eps_key] = keys.pop(Decoder.eps_key)
+        return keys
+
+
+class Hub(LayerNormTranslation):
     model_type = "gpt2"
     root, layers_name = "transformer", "h"
     eps_key, activation_key = "layer_norm_epsilon", "activation_function"
@@ -86,9 +98,7 @@ class Hub(Translation):
     def settings(self, config: Settings) -> dict[str, Any]:
         common = {key: config.get(own_key) for key, own_key in OWN_KEYS.items()}
         common["intermediate_size"] = config.count("n_inner", 4 * config.count("n_embd"))
-        keys = super().settings(Settings(common).over(config.values))
-        keys[Model.eps_key] = keys.pop(Decoder.eps_key)
-        return keys
+        return super().settings(Settings(common).over(config.values))
 
     def layers(self, config: Settings) -> int:
         return super().layers(config.over({"num_hidden_layers": config.get("n_layer")}))
