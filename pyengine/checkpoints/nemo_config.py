@@ -18,6 +18,12 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "parallel_attention": (False,),
     "new_decoder_architecture": (False,),
 }
+# With rope and LayerNorm, the activation decides: the model type, its activation and its eps key.
+LAYER_NORM_FAMILIES = {
+    "swiglu": ("stablelm", "silu", "layer_norm_eps"),
+    "fast-swiglu": ("stablelm", "silu", "layer_norm_eps"),
+    "squared-relu": ("nemotron", "relu2", "norm_eps"),
+}
 STILL_OPENS = "It still opens as a checkpoint, with `open_checkpoint`."
 
 
@@ -40,14 +46,20 @@ def hub_config(source: str, settings: dict[str, Any]) -> dict[str, Any]:
     match positions, norm, activation:
         case "rope", "rmsnorm", "swiglu" | "fast-swiglu" if not given.get("openai_gelu"):
             config = llama_config(given)
+        case "rope", "layernorm" | "layernorm1p", str() if (
+            activation in LAYER_NORM_FAMILIES and not given.get("openai_gelu")
+        ):
+            config = layer_norm_config(given, *LAYER_NORM_FAMILIES[activation])
+            if given.get("window_size"):
+                problems.append(f"window_size with {norm}")
         case "learned_absolute", "layernorm" | "layernorm1p", "gelu":
             config = gpt2_config(given)
         case _:
             problems.append(f"{positions} positions with {norm} and {activation}")
     if problems:
         raise UnsupportedModelError(
-            f"{source} cannot generate, as it is neither like Llama nor like GPT-2: it has "
-            f"{'; '.join(problems)}. {STILL_OPENS}"
+            f"{source} cannot generate, as it is not like Llama, StableLM, Nemotron or GPT-2: "
+            f"it has {'; '.join(problems)}. {STILL_OPENS}"
         )
     return config | {"tie_word_embeddings": given.get("share_embeddings_and_output_weights", True)}
 
@@ -81,6 +93,14 @@ def llama_config(given: dict[str, Any]) -> dict[str, Any]:
     if window := given.get("window_size"):  # which counts the positions before the current one
         config |= {"model_type": "mistral", "sliding_window": window[0] + 1}
     return config
+
+
+def layer_norm_config(
+    given: dict[str, Any], model_type: str, activation: str, eps_key: str
+) -> dict[str, Any]:
+    config = llama_config(given)
+    config[eps_key] = config.pop("rms_norm_eps")
+    return config | {"model_type": model_type, "hidden_act": activation}
 
 
 def gpt2_config(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Restates a Megatron GPT or Llama model as transformers' configuration and tensor names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -59,10 +59,7 @@ def restate_nemo(checkpoint: Checkpoint) -> Checkpoint:
 
 def hub_tensors(checkpoint: Checkpoint, config: dict[str, Any]) -> Iterator[Tensor]:
     gpt2 = config["model_type"] == "gpt2"
-    settings = checkpoint.metadata
-    gain_is_offset = settings.get("normalization") == "layernorm1p" or settings.get(
-        "layernorm_zero_centered_gamma"
-    )
+    shift = gain_shift(checkpoint.metadata, config)
     for tensor in checkpoint.tensors.values():
         parts = NAME.fullmatch(tensor.name)
         if not parts or parts["module"] not in HUB_MODULES:
@@ -70,13 +67,21 @@ def hub_tensors(checkpoint: Checkpoint, config: dict[str, Any]) -> Iterator[Tens
                 yield tensor  # for the architecture to report
             continue
         module, kind = HUB_MODULES[parts["module"]][gpt2], parts["kind"]
-        offset = gain_is_offset and "norm" in parts["module"] and kind == "weight"
+        offset = shift if "norm" in parts["module"] and kind == "weight" else 0
         for layer, stored in by_layer(tensor, parts):
             prefix = "" if layer is None else f"{'h' if gpt2 else 'model.layers'}.{layer}."
-            for name, piece in unfused(module, plus_one(stored) if offset else stored, config):
+            for name, piece in unfused(module, plus(stored, offset) if offset else stored, config):
                 # transformers keeps the matrices of GPT-2's layers as [in, out].
                 turned = gpt2 and layer is not None and len(piece.shape) == 2
                 yield (piece.transposed() if turned else piece).renamed(f"{prefix}{name}.{kind}")
+
+
+def gain_shift(settings: Mapping[str, Any], config: dict[str, Any]) -> int:
+    """What to add to a norm's stored gains. Either side may keep them less one."""
+    centred = settings.get("normalization") == "layernorm1p" or settings.get(
+        "layernorm_zero_centered_gamma"
+    )
+    return bool(centred) - int(config["model_type"] == "nemotron")
 
 
 def by_layer(tensor: Tensor, name: re.Match[str]) -> list[tuple[int | None, Tensor]]:
@@ -97,6 +102,8 @@ def unfused(module: str, tensor: Tensor, config: dict[str, Any]) -> list[tuple[s
         groups = config["num_key_value_heads"]
         parts = split_qkv(tensor, groups, config["num_attention_heads"] // groups)
         return [(f"self_attn.{role}_proj", part) for role, part in zip("qkv", parts, strict=True)]
+    if module == "mlp.gate_proj" and config["model_type"] == "nemotron":  # which has no gate
+        return [("mlp.up_proj", tensor)]
     if module == "mlp.gate_proj" and tensor.shape[0] == 2 * config["intermediate_size"]:
         half = config["intermediate_size"]
         return [(module, tensor[:half]), ("mlp.up_proj", tensor[half:])]
@@ -121,8 +128,8 @@ def split_qkv(fused: Tensor, groups: int, queries: int) -> list[Tensor]:
     return [heads(0, queries), heads(queries, queries + 1), heads(queries + 1, queries + 2)]
 
 
-def plus_one(gain: Tensor) -> Tensor:
-    return Tensor(gain.name, "F32", gain.shape, lambda: gain.floats() + np.float32(1))
+def plus(gain: Tensor, offset: int) -> Tensor:
+    return Tensor(gain.name, "F32", gain.shape, lambda: gain.floats() + np.float32(offset))
 
 
 def read_tokenizer_file(checkpoint: Checkpoint, name: str) -> bytes | None:

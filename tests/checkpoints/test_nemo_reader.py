@@ -8,6 +8,8 @@ from support import megatron
 from support.containers import Name, pickled, read_hub, torch_bytes, write_tar, written
 from support.megatron import megatron_model, rank_members, write_nemo, zarr_members
 from support.models import tiny_model
+from support.references import reference, sample
+from support.variants import assert_close, logits_of, network_of, write_variant
 
 from pyengine.checkpoints import as_language_model, open_checkpoint
 from pyengine.errors import ModelFileError, UnsupportedModelError
@@ -38,12 +40,26 @@ def restated(folder, settings, members):
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "stablelm", "nemotron"])
 def test_every_form_gives_back_the_hubs_tensors_without_padding(tmp_path, family, form):
     settings, arrays, tokenizer = megatron_model(tiny_model(family, tmp_path), padding=96)
     model = restated(tmp_path, settings, form(settings, arrays) | tokenizer)
     np.testing.assert_equal(model.state_dict(), read_hub(tmp_path)[1])
     assert model.metadata["vocab_size"] == 288
+
+
+@pytest.mark.parametrize("norm", ["layernorm", "layernorm1p"])
+@pytest.mark.parametrize(
+    "variant", ["stablelm", "stablelm-biased", "nemotron", "nemotron-biased", "nemotron-wide"]
+)
+def test_rope_with_layer_norm_gives_transformers_logits(tmp_path, variant, norm):
+    settings, arrays, tokenizer = megatron_model(write_variant(variant, tmp_path), padding=96)
+    if norm != settings["normalization"]:
+        for name in [name for name in arrays if "norm" in name and name.endswith("weight")]:
+            arrays[name] = arrays[name] + (1 if norm == "layernorm" else -1)
+    members = rank_members(settings, arrays, 2, 1) | tokenizer
+    path = write_nemo(tmp_path / "m.nemo", settings | {"normalization": norm}, members)
+    assert_close(sample(logits_of(network_of(path))), reference(variant))
 
 
 def test_a_gap_in_the_tokenizers_ids_costs_no_row(llama, tmp_path):
@@ -102,7 +118,9 @@ def test_the_ranks_of_an_unknown_model_stay_apart(tmp_path):
     [
         ({"transformer_block_type": "post_ln", "num_moe_experts": 8}, "post_ln.*experts: 8"),
         ({"position_embedding_type": "alibi"}, "alibi positions"),
-        ({"activation": "squared-relu"}, "squared-relu"),
+        ({"activation": "squared-relu"}, "rmsnorm and squared-relu"),
+        ({"normalization": "layernorm1p", "activation": "geglu"}, "layernorm1p and geglu"),
+        ({"normalization": "layernorm1p", "window_size": [8, 0]}, "window_size"),
     ],
 )
 def test_settings_that_cannot_be_honoured_are_named(llama, tmp_path, changes, problem):

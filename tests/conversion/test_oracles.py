@@ -65,6 +65,8 @@ def write_megatron(path, folder):
         ("gpt2", write_gpt2_ggml),
         ("llama", write_megatron),
         ("gpt2", write_megatron),
+        ("stablelm", write_megatron),
+        ("nemotron", write_megatron),
     ],
 )
 def test_llama_cpp_runs_containers_that_it_cannot_open(family, write, tmp_path):

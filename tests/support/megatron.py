@@ -1,4 +1,4 @@
-"""Rewrites a hub Llama or GPT-2 as Megatron holds it, and packs that as a NeMo archive."""
+"""Rewrites a hub model as Megatron holds it, and packs that as a NeMo archive."""
 
 import json
 import re
@@ -19,12 +19,18 @@ OLDER_NAMES = {
     "linear_fc1": "dense_h_to_4h",
     "linear_fc2": "dense_4h_to_h",
 }
+# The hub's model type -> its key for eps, then Megatron's norm, activation and share of rope.
+ROTARY = {
+    "llama": ("rms_norm_eps", "rmsnorm", "fast-swiglu", 1.0),
+    "stablelm": ("layer_norm_eps", "layernorm", "fast-swiglu", 0.25),
+    "nemotron": ("norm_eps", "layernorm1p", "squared-relu", 0.5),
+}
 
 
 def megatron_model(folder, *, padding=0):
     """Settings, a Megatron Core state dict, and the tokenizer's members."""
     config, weights = read_hub(folder)
-    settings, arrays = (from_gpt2 if config["model_type"] == "gpt2" else from_llama)(
+    settings, arrays = (from_gpt2 if config["model_type"] == "gpt2" else from_rotary)(
         config, weights
     )
     for name in arrays.keys() & {"embedding.word_embeddings.weight", "output_layer.weight"}:
@@ -33,7 +39,7 @@ def megatron_model(folder, *, padding=0):
         "target": "nemo.collections.nlp.models.language_modeling.MegatronGPTModel",
         "share_embeddings_and_output_weights": "output_layer.weight" not in arrays,
     }
-    if config["model_type"] == "llama":
+    if config["model_type"] in ROTARY:
         settings["tokenizer"] = {"library": "huggingface"}
         members = {f"{HASH}_tokenizer.json": (folder / "tokenizer.json").read_bytes()}
     else:
@@ -56,26 +62,36 @@ def grouped(queries, keys, values, groups):
     return np.concatenate([share for group in shares for share in group])
 
 
-def from_llama(config, weights):
+def fused_layer(hub, groups):
+    """One layer's weights, or its biases, by the start of their names in Megatron."""
+    layer = {
+        "self_attention.linear_qkv.layer_norm_": hub.get("input_layernorm"),
+        "self_attention.linear_proj.": hub.get("o_proj"),
+        "mlp.linear_fc1.layer_norm_": hub.get("post_attention_layernorm"),
+        "mlp.linear_fc2.": hub.get("down_proj"),
+    }
+    if "q_proj" in hub:
+        projections = (hub[f"{role}_proj"] for role in "qkv")
+        layer["self_attention.linear_qkv."] = grouped(*projections, groups)
+    if inner := [hub[name] for name in ("gate_proj", "up_proj") if name in hub]:
+        layer["mlp.linear_fc1."] = np.concatenate(inner)
+    return {name: array for name, array in layer.items() if array is not None}
+
+
+def from_rotary(config, weights):
+    eps_key, norm, activation, share = ROTARY[config["model_type"]]
     arrays = {"embedding.word_embeddings.weight": weights["model.embed_tokens.weight"]}
-    for index in range(config["num_hidden_layers"]):
-        hub = {
-            name.split(".")[-2]: array
-            for name, array in weights.items()
-            if f".layers.{index}." in name
-        }
-        layer = {
-            "self_attention.linear_qkv.layer_norm_weight": hub["input_layernorm"],
-            "self_attention.linear_qkv.weight": grouped(
-                hub["q_proj"], hub["k_proj"], hub["v_proj"], config["num_key_value_heads"]
-            ),
-            "self_attention.linear_proj.weight": hub["o_proj"],
-            "mlp.linear_fc1.layer_norm_weight": hub["post_attention_layernorm"],
-            "mlp.linear_fc1.weight": np.vstack([hub["gate_proj"], hub["up_proj"]]),
-            "mlp.linear_fc2.weight": hub["down_proj"],
-        }
-        arrays |= {f"decoder.layers.{index}.{name}": array for name, array in layer.items()}
-    arrays["decoder.final_layernorm.weight"] = weights["model.norm.weight"]
+    for kind in "weight", "bias":
+        for index in range(config["num_hidden_layers"]):
+            hub = {
+                name.split(".")[-2]: array
+                for name, array in weights.items()
+                if f".layers.{index}." in name and name.endswith(kind)
+            }
+            for name, array in fused_layer(hub, config["num_key_value_heads"]).items():
+                arrays[f"decoder.layers.{index}.{name}{kind}"] = array
+        if f"model.norm.{kind}" in weights:
+            arrays[f"decoder.final_layernorm.{kind}"] = weights[f"model.norm.{kind}"]
     if "lm_head.weight" in weights:
         arrays["output_layer.weight"] = weights["lm_head.weight"]
     return {
@@ -86,12 +102,13 @@ def from_llama(config, weights):
         "num_query_groups": config["num_key_value_heads"],
         "kv_channels": config.get("head_dim"),
         "max_position_embeddings": config["max_position_embeddings"],
-        "layernorm_epsilon": config["rms_norm_eps"],
-        "rotary_base": config["rope_theta"],
+        "layernorm_epsilon": config.get(eps_key, 1e-5),
+        "rotary_base": config.get("rope_theta"),
+        "rotary_percentage": config.get("partial_rotary_factor", share),
         "position_embedding_type": "rope",
-        "normalization": "rmsnorm",
-        "activation": "fast-swiglu",
-        "bias": False,
+        "normalization": norm,
+        "activation": activation,
+        "bias": config.get("mlp_bias", False),
     }, arrays
 
 
@@ -140,7 +157,7 @@ def rank_slice(name, array, rank, ranks, gated):
 
 
 def rank_members(settings, arrays, ranks, stages, save=torch_bytes):
-    per_stage, gated = settings["num_layers"] // stages, "activation" in settings
+    per_stage, gated = settings["num_layers"] // stages, "glu" in settings.get("activation", "")
     members = {}
     for stage in range(stages):
         held = {}
