@@ -6,7 +6,7 @@
 #pragma once
 
 #include "caches.h"
-#include "matmul.h"
+#include "prefetch.h"
 
 int summary_floats(int head_size) { return padded(head_size) + 16; }
 

@@ -2,49 +2,33 @@
 #pragma once
 
 #include "blocks.h"
+#include "prefetch.h"
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
-constexpr int CACHE_LINE = 64;
 constexpr int PANEL_BYTES = 20 * 1024;  // leaves room in the first-level cache for the rest
 
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
 
-INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(from + offset);
-}
-
-// One token: each unpacked block goes straight to the multiplies. Memory sets the pace, so the
-// next rows are prefetched, in address order, at the rate that these are read.
+// One token: each unpacked block goes straight to the multiplies. Memory sets the pace.
 template <class Format>
 Floats multiply_directly(Rows rows, int columns, const void *token, const uint8_t *next) {
     using Block = typename Format::Block;
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
-    constexpr int SHARE = (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS;
+    Lookahead ahead(next, (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS);
     auto *input = (const typename Block::Input *)token;
     Floats sum[1][1] = {};
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
-            prefetch(next, SHARE);
-            next += SHARE;
+            ahead.advance_unpacking<Format>(1);
             Block::accumulate(sum, &block, {input++});
         });
     return sum[0][0];
 }
 
-// Spreads the prefetching of the next strip evenly over the work on this one.
-struct Lookahead {
-    // What it takes to unpack a block, where a token's multiplies by a block take 1.
-    static constexpr int UNPACKING_COST = 4;
-
-    const uint8_t *next, *due;
-    size_t rate;  // bytes for each unit of cost
-
-    INLINE void advance(int cost) {
-        for (due += cost * rate; next < due; next += CACHE_LINE) prefetch(next, CACHE_LINE);
-    }
-};
+// The work of unpacking a block, where that of multiplying it by a token is 1.
+constexpr int UNPACKING_WORK = 4;
 
 template <class Format>
 __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Format::Block *panel,
@@ -52,7 +36,7 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename For
     Lookahead ahead = lookahead;
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
-            ahead.advance(Lookahead::UNPACKING_COST);
+            ahead.advance_unpacking<Format>(UNPACKING_WORK);
             *panel = block;
             panel += TILE_GROUPS;
         });
@@ -67,7 +51,7 @@ void multiply_panel(const Block *panel, int first, int blocks, const void *const
     for (; tokens >= TOKENS; tokens -= TOKENS, inputs += TOKENS, sums += TOKENS) {
         Floats tile[TILE_GROUPS][TOKENS];
         const Input *starts[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) {
+    UNROLL for (int t = 0; t < TOKENS; t++) {
             starts[t] = (const Input *)inputs[t] + first;
             UNROLL for (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
         }
@@ -95,8 +79,8 @@ void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GR
     constexpr int FITTING = PANEL_BYTES / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
     constexpr int PANEL_COLUMNS = FITTING / Format::VALUES * Format::VALUES;
     Block *panel = (Block *)scratch;
-    size_t cost = size_t(product.tokens + Lookahead::UNPACKING_COST) * (product.columns / Block::COLUMNS);
-    Lookahead lookahead = {upcoming, upcoming, (LANES * product.row_bytes + cost - 1) / cost};
+    size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
+    Lookahead lookahead(upcoming, (LANES * product.row_bytes + work - 1) / work);
     for (int t = 0; t < product.tokens; t++)
         for (Floats &sum : sums[t]) sum = Floats{};
     for (int column = 0; column < product.columns; column += PANEL_COLUMNS) {
@@ -155,7 +139,7 @@ void decode_row(const RowCall *call) {
     Block panel[Format::VALUES / Block::COLUMNS * TILE_GROUPS];
     Rows row = {(const uint8_t *)call->inputs[0], 0, 0, (const uint32_t *)call->inputs[1]};
     for (int first = 0; first < call->width; first += Format::VALUES, row.first += Format::BYTES) {
-        Lookahead nowhere = {};
+        Lookahead nowhere(row.first, 0);
         unpack_panel<Format>(row, Format::VALUES, panel, nowhere);
         for (int i = 0; i < Format::VALUES; i++)
             call->out[first + i] = panel[i / Block::COLUMNS * TILE_GROUPS].first_row(i % Block::COLUMNS);
