@@ -11,6 +11,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention_type": ("multihead",),
     "normalize_attention_scores": (True,),
     "num_moe_experts": (0, 1),
+    "megatron_legacy": (False,),
     "headscale": (False,),
     "rotary_interleaved": (False,),
     "apply_embedding_scaling": (False,),
