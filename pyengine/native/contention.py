@@ -17,6 +17,7 @@ class TeamSize:
         self.current = self._most = most
         self._elapsed = self._starved = self._calm = 0.0
         self._retry_after = FIRST_RETRY / 2
+        self._suffered = False
 
     def record(self, elapsed: float, starved: float) -> None:
         """Take note of a step, and of how long its threads, summed, were kept from running."""
@@ -25,12 +26,15 @@ class TeamSize:
         if self._elapsed < WINDOW:
             return
         idle_threads = self._starved / self._elapsed
-        if idle_threads > TOLERATED and self.current > 1:
+        starved_now = idle_threads > TOLERATED and self.current > 1
+        if starved_now and not self._suffered:
+            self._suffered = True  # once may be page faults, or a thread being started
+        elif starved_now:
             self.current = max(1, self.current - max(1, round(idle_threads)))
             self._retry_after = min(2 * self._retry_after, LAST_RETRY)
             self._calm = 0.0
         elif self.current == self._most:
-            self._retry_after = FIRST_RETRY / 2
+            self._retry_after, self._suffered = FIRST_RETRY / 2, False
         else:
             self._calm += self._elapsed
             if self._calm >= self._retry_after:

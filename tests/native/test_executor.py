@@ -94,8 +94,9 @@ def test_a_step_can_be_interrupted_and_the_next_is_right():
 
 def test_the_team_shrinks_when_starved_and_grows_back():
     team = TeamSize(8)
-    team.record(WINDOW, 0.1 * WINDOW)
-    assert team.current == 8
+    for starved in (0.1, 6, 0.1, 6):
+        team.record(WINDOW, starved * WINDOW)
+        assert team.current == 8
     team.record(WINDOW, 6 * WINDOW)
     assert team.current == 2
     for _ in range(100):
