@@ -90,7 +90,7 @@ class BuildWithTargets(build_ext):
 
 modules = Extension(
     "*",
-    ["pyengine/native/*.pyx"],
+    ["pyengine/*/*.pyx"],
     language="c++",
     include_dirs=["csrc"],
     depends=HEADERS,

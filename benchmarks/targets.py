@@ -85,12 +85,14 @@ def speed_figures(speeds: Speeds, threads: int) -> Iterator[Figure]:
 
     def share(name: str, work: Work, field: str, limit: float) -> float:
         with pyengine.load(model_file(name)) as model:
-            layers = model.profile()[: None if work.reply else -1]  # prefill skips the head
-        return float(speeds[name][work][OURS] * sum(getattr(p, field) for p in layers) / limit)
+            amount = sum(getattr(phase, field) for phase in model.profile())
+        return float(speeds[name][work][OURS] * amount / limit)
 
     mean, limits = geometric_mean, pyengine.machine_limits(threads)
     print(f"\nLimits: {', '.join(f'{k} {v / 1e9:.0f} G/s' for k, v in limits._asdict().items())}")
-    floats = mean(share(n, PREFILL, "multiplies", limits.float32_operations / 2) for n in FLOAT)
+    floats = mean(
+        share(n, PREFILL, "prompt_multiplies", limits.float32_operations / 2) for n in FLOAT
+    )
     memory = mean(share(n, DECODE, "weight_bytes", limits.read_bytes) for n in QUANTIZED)
     yield Figure("Prefill 512, 4-bit files, mean", mean(ratios(FOUR_BIT, PREFILL)), 2.3, 2.9)
     yield Figure("  the least", min(ratios(FOUR_BIT, PREFILL)), 1.8)

@@ -6,6 +6,7 @@
 
 import logging
 from importlib import import_module
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
@@ -46,6 +47,12 @@ _HOMES = {
     "text": ("Tokenizer", "load_tokenizer"),
     "text.tools": ("ToolCall",),
 }
+
+if PathFinder.find_spec("kernels", [f"{__path__[0]}/native"]) is None:
+    raise ImportError(
+        "This copy of pyengine is an uncompiled checkout. Start Python in another folder to use "
+        "the installed one, or compile this one with `pip install -e .`."
+    )
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

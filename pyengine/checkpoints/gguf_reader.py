@@ -19,6 +19,7 @@ from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_GGML_ID
 from pyengine.checkpoints.files import Cursor, MappedFile, Region
 from pyengine.checkpoints.layout import by_name, place_tensors, refuse_types, refuse_unfilled
+from pyengine.checkpoints.strings import decode_strings, end_of_strings
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 NUMBER_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
@@ -33,18 +34,14 @@ SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 class StringArray(Sequence[str]):
     """An array of strings in a header. Iterating decodes them and keeps nothing."""
 
-    def __init__(self, encoded: bytes, count: int, length: struct.Struct) -> None:
-        self._encoded, self._count, self._length = encoded, count, length
+    def __init__(self, encoded: bytes, count: int, width: int) -> None:
+        self._encoded, self._count, self._width = encoded, count, width
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[str]:
-        encoded, unpack, width, end = self._encoded, self._length.unpack_from, self._length.size, 0
-        for _ in range(self._count):
-            start = end + width
-            end = start + unpack(encoded, end)[0]
-            yield encoded[start:end].decode("utf-8", "replace")
+        return decode_strings(self._encoded, self._width)
 
     def __getitem__(self, index: Any) -> Any:
         return self._decoded[index]
@@ -113,16 +110,12 @@ class Header(Cursor):
         return [self.value(kind, depth + 1) for _ in range(count)]
 
     def strings(self, count: int) -> StringArray:
-        length = struct.Struct("<" + self.size_code)
-        view, unpack, width, end = self.view, length.unpack_from, length.size, self.position
-        try:
-            for _ in range(count):
-                end += unpack(view, end)[0] + width
-        except (struct.error, OverflowError):
-            raise self.region.incomplete(self.what, end + width) from None
+        width = struct.calcsize(self.size_code)
+        end = end_of_strings(self.view, self.position, count, width)
+        self.expect(end - self.position)
         if end - self.position > MOST_STRING_BYTES:
             raise self.region.damaged(f"{self.what} claims {end - self.position:,} bytes of text")
-        return StringArray(bytes(self.take(end - self.position)), count, length)
+        return StringArray(bytes(self.take(end - self.position)), count, width)
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, shape, type id and offset."""

@@ -48,6 +48,7 @@ def run(args: Namespace) -> None:
             f" {speed * gigabytes:7.1f} GB/s"
         )
     if args.profile:
+        _show_limits(info.threads)
         _show_profile("prefill", prefill, len(prompt) * args.repeats)
         _show_profile("decode", decode, (args.reply_tokens + 1) * args.repeats)
 
@@ -61,18 +62,28 @@ def _generate(model: pyengine.Model, prompt: list[int], tokens: int) -> pyengine
     return reply.timings
 
 
+def _show_limits(threads: int) -> None:
+    read, int8, float32 = (rate / 1e9 for rate in pyengine.machine_limits(threads))
+    terminal.say(
+        f"\nthis machine: {read:.1f} GB/s from memory,"
+        f" {int8:.0f} GOP/s in int8, {float32:.0f} GOP/s in float32"
+    )
+
+
 def _show_profile(stage: str, phases: list[pyengine.PhaseProfile], tokens: int) -> None:
     """Each operation over all layers, the slowest first. Decoding reads each weight per token."""
     seconds = defaultdict[str, float](float)
-    weight_bytes = Counter[str]()
+    weight_bytes, operations = Counter[str](), Counter[str]()
+    decoding = stage == "decode"
     for phase in phases:
         seconds[phase.name] += phase.seconds / tokens
-        weight_bytes[phase.name] += phase.weight_bytes if stage == "decode" else 0
-    rows: list[tuple[str, ...]] = [
-        (stage, "ms/token", "share", "GB/s" * any(weight_bytes.values()))
-    ]
+        weight_bytes[phase.name] += phase.weight_bytes if decoding else 0
+        operations[phase.name] += 2 * (phase.multiplies if decoding else phase.prompt_multiplies)
+    rows: list[tuple[str, ...]] = [(stage, "ms/token", "share", "GOP/s", "GB/s" * decoding)]
     for name, spent in sorted(seconds.items(), key=lambda item: -item[1]):
-        rate = f"{weight_bytes[name] / spent / 1e9:.1f}" if weight_bytes[name] else ""
-        rows.append((name, f"{spent * 1e3:.4f}", f"{spent / sum(seconds.values()):.1%}", rate))
+        rates = [
+            f"{n / spent / 1e9:.1f}" if n else "" for n in (operations[name], weight_bytes[name])
+        ]
+        rows.append((name, f"{spent * 1e3:.4f}", f"{spent / sum(seconds.values()):.1%}", *rates))
     terminal.say()
-    terminal.table(rows, "<>>>")
+    terminal.table(rows, "<>>>>")

@@ -1,13 +1,5 @@
 """Plans of operations, and the compiled code that runs them."""
 
-from importlib.util import find_spec
-
-if find_spec("pyengine.native.kernels") is None:
-    raise ImportError(
-        "This copy of pyengine is an uncompiled checkout. Start Python in another folder to use "
-        "the installed one, or compile this one with `pip install -e .`."
-    )
-
 from pyengine.native import ops
 from pyengine.native.executor import HAS_OPENMP, Executor
 from pyengine.native.graph import Value

@@ -28,6 +28,7 @@ class Place(NamedTuple):
 class Phase:
     kind: Kind
     operations: list[Operation]
+    every_row: set[Operation]
 
     @property
     def name(self) -> str:
@@ -46,10 +47,10 @@ class Phase:
             for matmul in self._matmuls
         )
 
-    @property
-    def multiplies(self) -> int:
-        """Multiply-adds with weights, for one token."""
-        return sum(matmul.width * matmul.weights[0].shape[1] for matmul in self._matmuls)
+    def multiplies(self, *, wanted: bool) -> int:
+        """Multiply-adds with weights, for one token whose output is or is not wanted."""
+        matmuls = [matmul for matmul in self._matmuls if wanted or matmul in self.every_row]
+        return sum(matmul.width * matmul.weights[0].shape[1] for matmul in matmuls)
 
     @property
     def _matmuls(self) -> list[Operation]:
@@ -72,7 +73,7 @@ class Plan:
         order = schedule(outputs, inputs)
         self.rows, self.kv_type = rows, kv_type
         self.inputs, self.outputs, self.every_row = list(inputs), order.outputs, order.every_row
-        self.phases = [Phase(Kind.of(members[0]), members) for members in order.phases]
+        self.phases = [Phase(Kind.of(each[0]), each, self.every_row) for each in order.phases]
         operations = [operation for members in order.phases for operation in members]
         self.weights: list[Weights] = list(
             {id(matrix): matrix for each in operations for matrix in each.weights}.values()

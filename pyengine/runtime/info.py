@@ -56,3 +56,4 @@ class PhaseProfile:
     seconds: float
     weight_bytes: int  # what one token reads
     multiplies: int  # multiply-adds with weights, for one token
+    prompt_multiplies: int  # the same for a token that needs no logits

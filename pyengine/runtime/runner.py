@@ -46,6 +46,12 @@ class Runner:
     def profile(self) -> list[PhaseProfile]:
         times = zip(self._phases, self._executors["logits"].profile(), strict=True)
         return [
-            PhaseProfile(phase.name, seconds, phase.weight_bytes, phase.multiplies)
+            PhaseProfile(
+                phase.name,
+                seconds,
+                phase.weight_bytes,
+                phase.multiplies(wanted=True),
+                phase.multiplies(wanted=False),
+            )
             for phase, seconds in times
         ]

@@ -73,6 +73,7 @@ def test_bench(command):
     assert status == 0
     assert re.search(r"prefill +40 tokens +[\d.]+ tokens/s\ndecode +8 tokens .* GB/s", out)
     assert sum(map(float, re.findall(r"([\d.]+)%", out))) == pytest.approx(200, abs=1)
+    assert re.search(r"this machine: [\d.]+ GB/s from memory, [1-9]\d* GOP/s in int8", out)
 
 
 def test_convert_and_compare(command, folder, model, tmp_path):
