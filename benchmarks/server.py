@@ -122,6 +122,7 @@ def speed(path: str, threads: int, tokens: int) -> None:
         one_stream(model, port, tokens)
         ours = eight_clients(port, tokens)
     flags = ["--n_threads", threads, "--n_threads_batch", threads, "--verbose", False]
+    flags += ["--logits_all", False, "--interrupt_requests", False]  # its quickest settings
     with server("llama_cpp.server", "--model", path, *flags) as (port, _):
         theirs = eight_clients(port, tokens)
     print(f"eight clients: {ours:.1f} tokens/s, {theirs:.1f} from llama-cpp-python's server")

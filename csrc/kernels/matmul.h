@@ -5,7 +5,9 @@
 #include "prefetch.h"
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
-constexpr int PANEL_BYTES = 20 * 1024;  // leaves room in the first-level cache for the rest
+// A panel leaves room in the first-level cache for the rest. One of floats is larger, or its
+// tiles would be too short to pay for their start.
+constexpr int PANEL_BYTES = 32 * 1024, CODE_PANEL_BYTES = 20 * 1024;
 
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
@@ -76,7 +78,8 @@ template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
-    constexpr int FITTING = PANEL_BYTES / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
+    constexpr int BYTES = Block::QUANTIZED ? CODE_PANEL_BYTES : PANEL_BYTES;
+    constexpr int FITTING = BYTES / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
     constexpr int PANEL_COLUMNS = FITTING / Format::VALUES * Format::VALUES;
     Block *panel = (Block *)scratch;
     size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
