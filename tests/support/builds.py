@@ -72,6 +72,24 @@ def compile_in_place(folder, compiler, flags="", **variables):
     run(*command, env=os.environ | variables, cwd=folder)
 
 
+def build_with_sanitizers(folder, *targets):
+    """A process that runs this build ends at its first bad access or undefined operation."""
+    listing = copy_sources(folder) / "csrc/targets.toml"
+    families = tomllib.loads(listing.read_text(encoding="utf-8")).values()
+    flags = {name: flags for family in families for name, flags in family.items()}
+    # Optimising the instrumented kernels fully would take minutes.
+    lines = [f"{name} = {[*flags[name], '-Og']}\n" for name in dict.fromkeys(targets)]
+    listing.write_text("".join(["[__GNUC__]\n", *lines]), encoding="utf-8")
+    checks = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    compile_in_place(folder, "g++", checks)
+
+    # Python is not linked with C++'s library, which the sanitizer must find as it starts.
+    names = ["libasan.so", "libstdc++.so"]
+    preloaded = ":".join(run("g++", f"-print-file-name={name}").strip() for name in names)
+    variables = [f"LD_PRELOAD={preloaded}", "ASAN_OPTIONS=detect_leaks=0", "PYTHONMALLOC=malloc"]
+    return Build(folder, ("env", *variables, sys.executable))
+
+
 def cached(fill, *arguments):
     """The folder that `fill(folder, *arguments)` makes, once. Nothing is installed."""
     folder = CACHE / f"{fill.__name__}-{zlib.crc32(repr(arguments).encode()):08x}"
