@@ -15,7 +15,7 @@ from typing import IO, cast
 from pyengine.checkpoints.files import Cursor, MappedFile, Region, parsing, require_inside
 from pyengine.errors import ModelFileError
 
-# Weights hardly compress. What expands beyond this would only fill the disk.
+# Weights hardly compress. What expands beyond this would only fill the disk or memory.
 MOST_EXPANSION, SPARE_BYTES = 100, 2**26
 COPIED_AT_ONCE = 2**20
 MOST_TAR_PADDING = 2**20
@@ -80,6 +80,11 @@ def zip_members(region: Region) -> dict[str, Region]:
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
         for entry in entries:
             require_inside(region.name, entry.filename)
+            # As in torch. zipfile would unpack the others with no bound on memory.
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise region.damaged(
+                    f"{entry.filename} has a compression method other than deflate"
+                )
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
             return zip_members(stored_copy(region, archive))
     return dict(
@@ -142,11 +147,15 @@ def copy(
 ) -> None:
     while chunk := source.read(COPIED_AT_ONCE):
         target.write(chunk)
-        if spool.tell() > MOST_EXPANSION * packed.size + SPARE_BYTES:
-            raise ModelFileError(
-                f"{packed.name} expands more than {MOST_EXPANSION} times, as no weights do. "
-                "If you trust it, store it without compression."
-            )
+        refuse_expansion(packed.name, packed.size, spool.tell())
+
+
+def refuse_expansion(what: str, stored_bytes: int, full_bytes: int) -> None:
+    if full_bytes > MOST_EXPANSION * stored_bytes + SPARE_BYTES:
+        raise ModelFileError(
+            f"{what} expands more than {MOST_EXPANSION} times, as no weights do. "
+            "If you trust it, store it in full, without compression."
+        )
 
 
 def mapped_spool(spool: IO[bytes], packed: Region) -> Region:

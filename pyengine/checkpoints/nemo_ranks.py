@@ -48,7 +48,7 @@ def merge_ranks(
             if not TIED_COPY.fullmatch(name):
                 layer = LAYER.search(name)
                 renamed = LAYER.sub(str(int(layer[0]) + shift), name, 1) if layer else name
-                separate_up = name.replace("_4h.", "_4h_2.") in stage[0].keys() - {name}
+                separate_up = "_4h." in name and name.replace("_4h.", "_4h_2.") in stage[0]
                 gated = str(config.get("activation")).endswith("glu") and not separate_up
                 merged[renamed] = merge_slices(renamed, [rank[name] for rank in stage], gated)
     return merged

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,25 @@ from pyengine.errors import ModelFileError
 WEIGHTS = "model_weights.ckpt"
 SHARD_FOLDERS = ("model_weights/", "weights/")
 MOST_CONFIG_BYTES = 2**22
+NODE_BYTES = 16  # what a key or value counts for, beside its text
 
 
 class ConfigLoader(yaml.SafeLoader):
     """PyYAML takes 1e-6 for a string, and NeMo takes it for a number."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases can double a document at each line, so measure it written out."""
+        pending, room = [node], MOST_CONFIG_BYTES
+        while pending:
+            part = pending.pop()
+            if isinstance(part, yaml.MappingNode):
+                pending += chain.from_iterable(part.value)
+            elif isinstance(part, yaml.SequenceNode):
+                pending += part.value
+            room -= len(part.value) + NODE_BYTES
+            if room < 0:
+                raise ValueError("it holds too much for a configuration, counting its aliases")
+        return super().construct_document(node)
 
 
 ConfigLoader.add_implicit_resolver(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pyengine.checkpoints.archives import refuse_expansion
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Region, json_object, naturals, parsing
 from pyengine.checkpoints.layout import is_no_weight_matrix, refuse_types, refuse_unfilled
@@ -56,18 +57,22 @@ def read_zarr(source: str, name: str, members: Mapping[str, Region]) -> Tensor:
         if math.prod(map(len, axes)) > MOST_CHUNKS:
             raise ValueError(f"it claims more than {MOST_CHUNKS:,} chunks")
         pieces: Pieces = {}
+        stored_bytes = 0
         for corner in itertools.product(*axes):
             index = [str(at // step) for at, step in zip(corner, chunk, strict=True)] or ["0"]
             path = f"{name}/{array.get('dimension_separator', '.').join(index)}"
             room = [size - at for size, at in zip(shape, corner, strict=True)]
             if path in members:
                 piece = read_chunk(members[path], name, dtype, chunk, room)
+                stored_bytes += members[path].size
             elif array["fill_value"] == 0:  # zarr leaves such chunks out
                 piece = Tensor(name, dtype, chunk, lambda: np.zeros(byte_size(dtype, chunk), "u1"))
                 piece = cropped(piece, room)
             else:
                 raise lacking(source, path)
             pieces[corner] = piece
+    full_bytes = len(pieces) * byte_size(dtype, chunk)
+    refuse_expansion(f"Tensor {name} of {source}", stored_bytes, full_bytes)
     return tiled(name, dtype, shape, pieces)
 
 

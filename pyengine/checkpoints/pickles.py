@@ -36,9 +36,7 @@ def read_pickle(region: Region, allowed: re.Pattern[str], start: int = 0) -> tup
     machine = Machine(region.name, allowed)
     with reading(region) as stream:
         stream.seek(start)
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if count > MOST_OPERATIONS:
-                raise ValueError(f"its pickle has more than {MOST_OPERATIONS:,} operations")
+        for opcode, argument, _ in pickletools.genops(stream):
             machine.step(opcode.name, argument)
         return machine.stack.pop(), stream.tell()
 
@@ -51,8 +49,20 @@ class Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
+        self.operations = 0
+
+    def count(self, operations: int) -> None:
+        self.operations += operations
+        if self.operations > MOST_OPERATIONS:
+            raise ValueError(f"its pickle has more than {MOST_OPERATIONS:,} operations")
+
+    def copy(self, items: Any) -> tuple[Any, ...]:
+        """Each item counts as an operation: a pickle can refer to one list any number of times."""
+        self.count(len(items))
+        return tuple(items)
 
     def step(self, opcode: str, argument: Any) -> None:
+        self.count(1)
         match opcode:
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
@@ -88,9 +98,9 @@ class Machine:
             case "STACK_GLOBAL":
                 return self.name(".".join(self.pop(2)))
             case "BINPERSID":
-                return Call("persistent_id", tuple(self.stack.pop()))
+                return Call("persistent_id", self.copy(self.stack.pop()))
             case "REDUCE" | "NEWOBJ":
-                return call(*self.pop(2))
+                return self.call(*self.pop(2))
         if opcode not in CONSTANTS:
             raise ValueError(f"its pickle uses {opcode}, which is not found in checkpoints")
         return CONSTANTS[opcode]
@@ -113,13 +123,13 @@ class Machine:
             )
         return Global(name)
 
-
-def call(function: Global, arguments: tuple[Any, ...]) -> Any:
-    if function.name == "collections.OrderedDict":  # Python 2 passes the items as a list
-        return {key(name): value for items in arguments for name, value in items}
-    if function.name == "torch.Size":
-        return tuple(*arguments)
-    return Call(function.name, tuple(arguments))
+    def call(self, function: Global, arguments: tuple[Any, ...]) -> Any:
+        arguments = self.copy(arguments)
+        if function.name == "collections.OrderedDict":  # Python 2 passes the items as a list
+            return {key(name): value for items in arguments for name, value in self.copy(items)}
+        if function.name == "torch.Size":
+            return self.copy(*arguments)
+        return Call(function.name, arguments)
 
 
 def key(value: Any) -> Any:

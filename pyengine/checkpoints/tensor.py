@@ -14,6 +14,7 @@ from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 Bytes: TypeAlias = NDArray[np.uint8]
+MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
 
 
 class Tensor:
@@ -39,7 +40,8 @@ class Tensor:
         self._loaded: Callable[[], Bytes | None] = lambda: None
         self._transpose: Tensor | None = None
         block = DTYPES[dtype].block_values
-        if not all(type(size) is int and size >= 0 for size in self.shape):
+        natural = all(type(size) is int and size >= 0 for size in self.shape)
+        if not natural or math.prod(filter(None, self.shape)) > MOST_VALUES:
             raise ModelFileError(f"Tensor {name} has the impossible shape {self.shape}.")
         if (self.shape[-1] if self.shape else 1) % block:
             raise ModelFileError(

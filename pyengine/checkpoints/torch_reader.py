@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyengine.checkpoints.archives import zip_members
+from pyengine.checkpoints.archives import refuse_expansion, zip_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
@@ -156,6 +156,9 @@ def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
         return storages[key].tensor(name, dtype, shape[::-1], offset * width).transposed()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     stored = storages[key].tensor(name, dtype, (span,), offset * width)
+    refuse_expansion(
+        f"Tensor {name} of {storages[key].file.name}", stored.nbytes, byte_size(dtype, shape)
+    )
     steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     return Tensor(
         name, dtype, shape, lambda: np.lib.stride_tricks.as_strided(stored.items(), shape, steps)
