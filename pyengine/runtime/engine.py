@@ -53,23 +53,26 @@ class Engine:
         self._thread = None
         self._starting = threading.Lock()
         self._forking = threading.Lock()
+        self._forked = threading.Event()
 
     def _pause(self) -> None:
         """Hold the engine between jobs, so that a child inherits no half-made state."""
         self._forking.acquire()
         if self._thread in (None, threading.current_thread()):
             return
-        paused = threading.Event()
+        # New events each time: the next fork may begin before the engine has woken from this one.
+        paused, forked = threading.Event(), threading.Event()
+        self._forked = forked
 
         def wait_for_fork() -> None:
             paused.set()
-            with self._forking:
-                pass
+            forked.wait()
 
         self.post(wait_for_fork)
         paused.wait()
 
     def _resume(self) -> None:
+        self._forked.set()
         self._forking.release()
 
 

@@ -43,6 +43,25 @@ def test_both_sides_of_a_fork_generate(folders):
 
 
 @linux
+def test_forks_may_follow_each_other_at_once_as_a_process_pools_do():
+    program = """
+        import os, signal, warnings
+        from pyengine.runtime.engine import engine
+        warnings.simplefilter("ignore", DeprecationWarning)
+        signal.alarm(20)
+        engine.call(int)
+        for _ in range(500):  # the hooks alone, which leave the engine no time to wake
+            engine._pause()
+            engine._resume()
+        for _ in range(20):
+            if os.fork() == 0:
+                os._exit(0)
+        print(engine.call(lambda: 7))
+    """
+    assert in_child(program) == "7\n"
+
+
+@linux
 def test_ctrl_c_returns_at_once_and_the_next_call_is_right(folders):
     program = """
         import signal, sys, time, pyengine
