@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -107,6 +108,13 @@ class Request(ABC):
         self.cancelled = True
         if (notify := self.on_cancel) is not None:
             notify()
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """With its traceback as text. Frames would hold a step's state for as long as it is kept."""
+    error.add_note("On the engine thread:\n" + "".join(traceback.format_exception(error)).rstrip())
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 def wait_for(requests: Sequence[Request]) -> None:

@@ -22,7 +22,7 @@ from pyengine.runtime.prefixes import (
     shared_length,
     snapshot_marks,
 )
-from pyengine.runtime.request import Request
+from pyengine.runtime.request import Request, without_frames
 from pyengine.runtime.runner import MOST_LOGIT_ROWS, Runner
 from pyengine.runtime.speculation import MOST_DRAFTED, StepCosts
 from pyengine.runtime.state import Pool, State, Tokens, state_bytes
@@ -113,7 +113,7 @@ class Scheduler:
             if self._running:
                 self._step()
         except BaseException as error:  # a panic in a Rust library is no Exception
-            self._fail_all(error)
+            self._fail_all(without_frames(error))
         self._posted = bool(self._running or self._waiting)
         if self._posted:
             engine.post(self._turn)
@@ -254,6 +254,9 @@ class Scheduler:
         if len(segments[-1].tokens) > 1 + MOST_DRAFTED or len(segments) > 1:
             self._long_step = [running.request for running in batch]
         try:
+            if all(running.request.cancelled for running in batch):  # while it was being made
+                self._cancellations = True
+                return None
             return self.runner.step(segments, next(iter(batch)).request.output)
         except InterruptedError:
             for running in batch:
@@ -278,7 +281,7 @@ class Scheduler:
         except Exception as error:
             self._running.remove(running)
             self._may_admit = True
-            request.end(error)
+            request.end(without_frames(error))
             return
         self._keep_for_later(running, segment)
         if request.complete:
@@ -289,6 +292,7 @@ class Scheduler:
         request, state = running.request, running.state
         if request.cache:
             if self._store:
+                self.runner.verify()  # state from a half-rewritten file must not outlive us
                 _save(self._store, running, segment.position)
             if running.marks and min(running.marks) <= state.length:
                 running.marks = {mark for mark in running.marks if mark > state.length}

@@ -21,6 +21,7 @@ import pyengine
 from pyengine.runtime import state
 from pyengine.runtime.runner import Runner
 from pyengine.runtime.scheduler import ROWS_BESIDE_STREAMS, Scheduler
+from pyengine.sampling import Sampler
 
 # With three tokens to choose from, drafts are often right and often wrong.
 NARROW = dict.fromkeys([70, 71, 72], 30.0)
@@ -173,3 +174,32 @@ def test_one_failing_request_leaves_the_others_alone(model):
     with pytest.raises(pyengine.Error, match="logit_bias"):
         list(bad)
     assert outcome(good.reply) == afresh(model, "b", **EXACT)
+
+
+def test_a_step_is_not_begun_if_its_call_was_cancelled_while_it_was_made(each_kind, monkeypatch):
+    prompt, steps, segment = random_tokens(300), record_steps(monkeypatch), state.State.segment
+
+    def cancelling(*arguments, **keywords):
+        stream.close()
+        return segment(*arguments, **keywords)
+
+    with load(each_kind) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(state.State, "segment", cancelling)
+            with engine_held():
+                stream = model.generate_stream(prompt)
+            assert (stream.reply.finish_reason, steps) == ("cancelled", [])
+        assert outcome(model.generate(prompt, **EXACT)) == afresh(model, prompt, **EXACT)
+
+
+@pytest.mark.parametrize(("owner", "method"), [(Sampler, "sample"), (Runner, "step")])
+def test_an_error_that_is_kept_holds_no_state(each_kind, monkeypatch, owner, method):
+    def failing(*arguments):
+        raise pyengine.Error("on purpose") from ValueError("the cause")
+
+    monkeypatch.setattr(owner, method, failing)
+    with load(each_kind) as model:
+        with pytest.raises(pyengine.Error, match="on purpose") as kept:
+            model.generate(random_tokens(100), cache=False)
+        assert held(model) == 0
+    assert "the cause" in kept.value.__notes__[0] and "in failing" in kept.value.__notes__[0]
