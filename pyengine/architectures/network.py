@@ -79,6 +79,9 @@ class Network:
 
         stated = [item for item in self.model.settings.read.items() if item[1] is not None]
         digest = hashlib.sha256(repr([self.architecture, self.hub_order, stated]).encode())
+        for name in sorted(self.tensors):
+            if name.startswith("rope_"):  # these factors may come from a config.json
+                digest.update(name.encode() + self.tensors[name].data.tobytes())
         for name, change in sorted(self.adapter.items()):
             digest.update(b"".join([name.encode(), change.down.data.data, change.up.data.data]))
         return digest.hexdigest()[:32]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from pyengine.version import __version__
 KvType: TypeAlias = Literal["F16", "Q8_0"]
 
 MOST_THREADS = 256
+_SAMPLE_BYTES = 1024
 _NO_OPENMP = (
     "This build has no OpenMP, so it runs on one thread. Install a wheel, or build with a "
     "compiler that has OpenMP (on macOS, `brew install libomp` first)."
@@ -56,6 +58,7 @@ class Blueprint:
             source = files.enter_context(open_checkpoint(source, file=file, revision=revision))
         elif file is not None or revision is not None:
             raise ValueError("file and revision choose what to open, and this checkpoint is open")
+        self._source = source  # under its own names, by which it knows its replaced tensors
         self.checkpoint = as_language_model(source)
         self.threads = (threads or default_threads()) if native.HAS_OPENMP else 1
         self.kv_type = kv_type
@@ -95,7 +98,10 @@ class Blueprint:
         build = Path(str(sys.modules[native.Executor.__module__].__file__)).stat()
         engine = __version__, build.st_size, build.st_mtime_ns, native.TARGET
         types = [tensor.dtype for tensor in self.network.tensors.values()]
-        weights = self.checkpoint.fingerprint(), self.network.variant, types
+        # System images give all files one date, and a tuning may leave most tensors as they were.
+        mapped = [tensor for tensor in self._stored.tensors.values() if tensor.mapped]
+        samples = zlib.crc32(b"".join(tensor.data[:_SAMPLE_BYTES].data for tensor in mapped))
+        weights = self._source.fingerprint(), samples, self.network.variant, types
         return repr((engine, weights, self.kv_type, self.context_length))
 
     def build(self) -> Runner:

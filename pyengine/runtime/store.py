@@ -40,6 +40,8 @@ class PrefixStore:
 
     def __init__(self, folder: Path, identity: str, layout: StateLayout) -> None:
         """`identity` stands for all that decides the bits of the state, beside the tokens."""
+        if folder.is_file():
+            raise NotADirectoryError(f"cache_dir must be a folder, but {folder} is a file")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._identity = MAGIC + f"{identity} {layout}".encode()

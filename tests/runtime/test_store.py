@@ -1,11 +1,16 @@
+import json
 import logging
 import os
 import shutil
 
 import pytest
+from support.containers import write_llama_ggml
+from support.models import tiny_model
 from support.runtime import EXACT, afresh, load, outcome, random_tokens
 
+import pyengine
 from pyengine.runtime import store
+from pyengine.runtime.runner import Runner
 
 DOCUMENT = random_tokens(700)
 
@@ -108,6 +113,57 @@ def test_other_settings_miss(folders, tmp_path, settings):
 def test_other_weights_miss(folders, tmp_path):
     ask(folders(), tmp_path)
     assert ask(folders(seed=1), tmp_path) == 0
+
+
+def test_other_rope_factors_in_the_config_miss(tmp_path):
+    scaling = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = 32
+    folder = tiny_model("llama", tmp_path / "model", rope_scaling=scaling | {"factor": 8.0})
+    ask(folder, tmp_path / "cache")
+    config = json.loads((folder / "config.json").read_bytes())
+    config["rope_scaling"]["factor"] = 2.0
+    (folder / "config.json").write_text(json.dumps(config))
+    assert ask(folder, tmp_path / "cache") == 0
+
+
+def test_a_tuning_of_one_matrix_misses_although_its_file_has_the_same_date(tmp_path):
+    folder = tiny_model("llama", tmp_path / "model")
+    weights = folder / "model.safetensors"
+    with pyengine.open_checkpoint(folder) as checkpoint:
+        matrix = checkpoint.tensors["model.layers.0.self_attn.v_proj.weight"].numpy().copy()
+    os.utime(weights, (1, 1))
+    ask(folder, tmp_path / "cache")
+    weights.write_bytes(weights.read_bytes().replace(matrix.tobytes(), (-matrix).tobytes()))
+    os.utime(weights, (1, 1))
+    assert ask(folder, tmp_path / "cache") == 0
+
+
+def test_a_replaced_tensor_counts_in_a_container_whose_names_are_translated(folders, tmp_path):
+    write_llama_ggml(tmp_path / "model.bin", folders(head_dim=16))
+    name = "layers.0.attention.wv.weight"
+    with pyengine.open_checkpoint(tmp_path / "model.bin") as checkpoint:
+        matrix = checkpoint.tensors[name].floats()
+        for scale, cached in [(2, 0), (3, 0), (2, 704)]:
+            changed = checkpoint.with_state_dict({name: scale * matrix})
+            assert ask(changed, tmp_path / "cache") == cached
+
+
+def test_nothing_is_saved_from_a_file_that_changed_during_the_step(tmp_path, monkeypatch):
+    folder, step = tiny_model("llama", tmp_path / "model"), Runner.step
+
+    def rewriting(*arguments):
+        os.utime(folder / "model.safetensors", (1, 1))
+        return step(*arguments)
+
+    monkeypatch.setattr(Runner, "step", rewriting)
+    with pytest.raises(pyengine.ModelFileError, match="overwritten"):
+        ask(folder, tmp_path / "cache")
+    assert size_of(tmp_path / "cache") == 0
+
+
+def test_a_file_is_no_cache_dir(folders):
+    with pytest.raises(NotADirectoryError, match="cache_dir must be a folder"):
+        load(folders(), cache_dir=folders() / "config.json")
 
 
 def test_the_oldest_files_go_when_the_budget_is_spent(folders, tmp_path, monkeypatch):

@@ -119,7 +119,7 @@ class SplitBlueprint(Blueprint):
         types = " ".join(tensor.dtype for tensor in self.network.tensors.values())
         return {
             "version of pyengine": __version__,
-            "model": _sampled_digest(self.checkpoint),
+            "model": _sampled_digest(self._source),
             "lora or overrides": self.network.variant,
             "quantize": hashlib.sha256(types.encode()).hexdigest()[:12],
             "kv_type": self.kv_type,
