@@ -33,6 +33,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    if sys.stdin is None:
+        raise OSError("standard input is closed")
     interactive = sys.stdin.isatty() or args.pipeline  # mpiexec makes a terminal a pipe
     editable = sys.stdin.isatty() and find_spec("readline")  # which Windows lacks
     with loading.load(args) as model, _line_editing() if editable else nullcontext():

@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if Path(args.out).expanduser().exists() and not args.force:
+    if Path(args.out).expanduser().is_file() and not args.force:
         raise FileExistsError(f"{args.out} exists; pass --force to replace it")
     with terminal.progress_bar("Converting") as progress:
         path = pyengine.convert(args.source, args.out, progress=progress, **loading.keywords(args))

@@ -25,10 +25,10 @@ class Layout(NamedTuple):
 def destination(out: Source, source: Checkpoint) -> Path:
     """`out` as a path that is safe to replace."""
     path = Path(out).expanduser()
+    if str(out).endswith(("/", os.sep)) or (path.exists() and not path.is_file()):
+        raise ValueError(f"{path} is a folder or a device. Name a file to write, as in model.gguf.")
     if not path.exists():
         return path
-    if not path.is_file():
-        raise ValueError(f"{path} is a folder or a device. Name a file to write, as in model.gguf.")
     read = (Path(file.name) for file in source.files)
     if any(file.exists() and file.samefile(path) for file in read):
         raise ValueError(f"{path} holds the weights that are being read. Write to another file.")

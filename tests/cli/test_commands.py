@@ -181,3 +181,8 @@ def test_serve_names_a_port_in_use(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = command("serve", "--port", taken.getsockname()[1])
     assert status == 1 and "in use" in err
+
+
+def test_a_closed_input_and_a_folder_to_convert_into_are_named(command, folder, tmp_path):
+    assert command("chat") == (1, "", "pyengine: standard input is closed\n")
+    assert "is a folder" in command("convert", folder, tmp_path)[2]

@@ -234,11 +234,12 @@ def test_another_models_config_is_never_replaced(folder, tmp_path):
         ("a.gguf", {"threads": 0}, "threads"),
         ("a.safetensors", {"quantize": "Q8_0"}, "safetensors cannot hold Q8_0"),
         ("source", {}, "is a folder"),
+        ("new/", {}, "is a folder"),
     ],
 )
 def test_bad_arguments_are_named(name, options, message, folder, tmp_path):
     with pytest.raises(ValueError, match=message):
-        pyengine.convert(folder, tmp_path / name, **options)
+        pyengine.convert(folder, f"{tmp_path}/{name}", **options)
     assert list(tmp_path.iterdir()) == [folder]
 
 
