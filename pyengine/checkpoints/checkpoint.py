@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyengine.checkpoints.files import MappedFile, json_object
@@ -69,8 +70,15 @@ class Checkpoint:
         return {name: self.tensors[name].numpy() for name in names}
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
-        """A checkpoint on the same open files in which these tensors have other values."""
-        tensors = {name: Tensor.from_array(name, array) for name, array in arrays.items()}
+        """A checkpoint on the same open files in which these tensors have other values.
+
+        Writable arrays are copied: a later change to one would leave cached prompts stale.
+        """
+        given = {name: np.asarray(array) for name, array in arrays.items()}
+        tensors = {
+            name: Tensor.from_array(name, array.copy() if array.flags.writeable else array)
+            for name, array in given.items()
+        }
         if unknown := [name for name in tensors if name not in self.tensors]:
             raise KeyError(f"{self.name} has no tensor {', '.join(unknown)}.")
         if misshapen := [

@@ -50,6 +50,15 @@ def test_replacing_tensors_leaves_the_original_and_changes_the_fingerprint(path)
     assert len({checkpoint.fingerprint() for checkpoint in (original, ones, zeros)}) == 3
 
 
+def test_only_writable_replacements_are_copied(path):
+    original, writable = open_checkpoint(path), np.ones((2, 4), "f4")
+    mapped = original.tensors["b.zzz"].numpy()
+    replaced = original.with_state_dict({"a.x": writable, "a.yy": mapped})
+    writable[:] = 0
+    assert (replaced.tensors["a.x"].numpy() == 1).all()
+    assert np.shares_memory(replaced.tensors["a.yy"].numpy(), mapped)
+
+
 def test_the_fingerprint_lasts_until_the_file_changes(path):
     before = open_checkpoint(path).fingerprint()
     assert open_checkpoint(path).fingerprint() == before
