@@ -43,12 +43,12 @@ INLINE Words flags(Words bits, int nibble, uint8_t flag) {
 // Sixteen bytes, repeated for pick_bytes.
 INLINE Words byte_table(const void *entries) {
     Words table = {};
-    UNROLL for (int lane = 0; lane < LANES; lane++)
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
         table[lane] = load<uint32_t>((const uint8_t *)entries + lane % 4 * 4);
     return table;
 }
 
 // Sixteen bytes hold 32 codes: the first half in their low nibbles, the second in their high.
 INLINE void split_nibbles(Words (&codes)[8], const Columns<4> &packed) {
-    UNROLL for (int i = 0; i < 8; i++) codes[i] = byte_fields(packed[i % 4], i / 4 * 4, 4);
+    UNROLLED_FOR (int i = 0; i < 8; i++) codes[i] = byte_fields(packed[i % 4], i / 4 * 4, 4);
 }

@@ -6,7 +6,7 @@ struct F32 : Format<8, 32, FloatBlock> {
     UNPACK {
         Block block;
         auto values = rows.at<8>(0);
-        UNROLL for (int i = 0; i < 8; i++) block.columns[i] = (Floats)values[i];
+        UNROLLED_FOR (int i = 0; i < 8; i++) block.columns[i] = (Floats)values[i];
         emit(block);
     }
 };
@@ -15,7 +15,7 @@ struct F16 : Format<8, 16, FloatBlock> {
     UNPACK {
         Block block;
         auto pairs = rows.at(0);
-        UNROLL for (int i = 0; i < 8; i++)
+        UNROLLED_FOR (int i = 0; i < 8; i++)
             block.columns[i] = i % 2 ? high_half(pairs[i / 2]) : from_halves(pairs[i / 2]);
         emit(block);
     }
@@ -25,7 +25,7 @@ struct BF16 : Format<8, 16, FloatBlock> {
     UNPACK {
         Block block;
         auto pairs = rows.at(0);
-        UNROLL for (int i = 0; i < 8; i++)
+        UNROLLED_FOR (int i = 0; i < 8; i++)
             block.columns[i] = (Floats)(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
         emit(block);
     }

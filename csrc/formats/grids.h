@@ -34,7 +34,7 @@ struct IQ2_XXS : Format<256, 66, CodeBlock<127, 64>> {
             Block block;
             Words indices = words[2 * sub], signs = words[2 * sub + 1];
             block.scale() = scale * odd_number(signs >> 28);
-        UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words entry = grid_entry(rows, field(indices, 8 * i, 8));
                 set_eight(block.codes + 2 * i, entry | even_signs(signs >> 7 * i), levels);
             }
@@ -52,11 +52,12 @@ struct IQ2_XS : Format<256, 74, CodeBlock<127, 64, 2>> {
         auto tail = rows.at(58);
         for (int sub = 0; sub < 8; sub++) {
             Block block;
-            UNROLL for (int part = 0; part < 2; part++)
+            UNROLLED_FOR (int part = 0; part < 2; part++)
                 block.scale(part) = scale * odd_number(field(tail, 64 + 8 * sub + 4 * part, 4));
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words both = shorts[2 * sub + i / 2] >> i % 2 * 16;
-                set_eight(block.codes + 2 * i, grid_entry(rows, both & 511) | even_signs(both >> 9), levels);
+                set_eight(block.codes + 2 * i, grid_entry(rows, both & 511) | even_signs(both >> 9),
+                          levels);
             }
             emit(block);
         }
@@ -71,12 +72,14 @@ struct IQ2_S : Format<256, 82, CodeBlock<127, 64, 2>> {
         auto words = rows.at<20>(2);
         for (int sub = 0; sub < 8; sub++) {
             Block block;
-            UNROLL for (int part = 0; part < 2; part++)
+            UNROLLED_FOR (int part = 0; part < 2; part++)
                 block.scale(part) = scale * odd_number(field(words, 8 * (72 + sub) + 4 * part, 4));
             Words high = field(words, 8 * (64 + sub), 8);
-            UNROLL for (int i = 0; i < 4; i++) {
-                Words entry = grid_entry(rows, field(words[sub], 8 * i, 8) | field(high, 2 * i, 2) << 8);
-                set_eight(block.codes + 2 * i, entry | eight_signs(words[8 + sub] >> 8 * i), levels);
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
+                Words entry =
+                    grid_entry(rows, field(words[sub], 8 * i, 8) | field(high, 2 * i, 2) << 8);
+                set_eight(block.codes + 2 * i, entry | eight_signs(words[8 + sub] >> 8 * i),
+                          levels);
             }
             emit(block);
         }
@@ -93,9 +96,10 @@ struct IQ3_XXS : Format<256, 98, CodeBlock<127, 64>> {
             Block block;
             Words signs = words[16 + sub];
             block.scale() = scale * odd_number(signs >> 28);
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words indices = words[2 * sub + i / 2] >> i % 2 * 16;
-                Words entries = grid_entry(rows, indices & 255) | grid_entry(rows, field(indices, 8, 8)) << 4;
+                Words entries =
+                    grid_entry(rows, indices & 255) | grid_entry(rows, field(indices, 8, 8)) << 4;
                 set_eight(block.codes + 2 * i, entries | even_signs(signs >> 7 * i), levels);
             }
             emit(block);
@@ -118,7 +122,7 @@ struct IQ3_S : Format<256, 110, CodeBlock<127, 64>> {
                 Words low = field(words[2 * sub + j / 4], j % 4 * 8, 8);
                 return grid_entry(rows, low | (ninths << (8 - j) & 256));
             };
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words entries = entry(2 * i) | entry(2 * i + 1) << 4;
                 set_eight(block.codes + 2 * i, entries | eight_signs(signs >> 8 * i), levels);
             }
@@ -143,7 +147,7 @@ struct IQ1_S : Format<256, 50, CodeBlock<31, 9>> {
             Block block;
             Words high = words[8 + sub / 2] >> sub % 2 * 16;
             block.scale() = scale * odd_number(field(high, 12, 3));
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words index = field(words[sub], 8 * i, 8) | field(high, 3 * i, 3) << 8;
                 set_eighths(block.codes + 2 * i, grid_entry(rows, index), high & 0x8000);
             }
@@ -158,14 +162,17 @@ struct IQ1_M : Format<256, 56, CodeBlock<31, 9, 2>> {
     UNPACK {
         auto words = rows.at<12>(0);
         auto tail = rows.at(40);
-        auto nibble = [&](int i) __attribute__((always_inline)) { return field(tail, 76 + 16 * i, 4) << 4 * i; };
+        auto nibble = [&](int i) __attribute__((always_inline)) {
+            return field(tail, 76 + 16 * i, 4) << 4 * i;
+        };
         Floats scale = from_halves(nibble(0) | nibble(1) | nibble(2) | nibble(3)) * 0.125f;
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             Words high = words[8 + sub / 2] >> sub % 2 * 16;
-            UNROLL for (int part = 0; part < 2; part++)
-                block.scale(part) = scale * odd_number(field(tail, 64 + sub / 2 * 16 + sub % 2 * 6 + 3 * part, 3));
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int part = 0; part < 2; part++)
+                block.scale(part) =
+                    scale * odd_number(field(tail, 64 + sub / 2 * 16 + sub % 2 * 6 + 3 * part, 3));
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Words index = field(words[sub], 8 * i, 8) | field(high, 4 * i, 3) << 8;
                 set_eighths(block.codes + 2 * i, grid_entry(rows, index), high & 8 << 4 * i);
             }

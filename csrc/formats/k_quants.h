@@ -8,16 +8,17 @@ struct Q2_K : Format<256, 84, CodeBlock<3, 0, 2, true>> {
     UNPACK {
         auto terms = rows.at(0);
         Floats scale = rows.half(80), minimum = rows.half(82);
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(16 + 32 * half);
-            UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+            UNROLLED_FOR (int quarter = 0; quarter < 4; quarter++) {
                 Block block;
-                UNROLL for (int part = 0; part < 2; part++) {
+                UNROLLED_FOR (int part = 0; part < 2; part++) {
                     int bit = 8 * (8 * half + 2 * quarter + part);
                     block.scale(part) = scale * to_floats(field(terms, bit, 4));
                     block.offset(part) = minimum * to_floats(field(terms, bit + 4, 4));
                 }
-                UNROLL for (int i = 0; i < 8; i++) block.codes[i] = byte_fields(pairs[i], 2 * quarter, 2);
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    block.codes[i] = byte_fields(pairs[i], 2 * quarter, 2);
                 emit(block);
             }
         }
@@ -30,18 +31,19 @@ struct Q3_K : Format<256, 110, CodeBlock<7, 4, 2>> {
         auto thirds = rows.at<8>(0);
         auto packed = rows.at(92);
         Floats scale = rows.half(108);
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(32 + 32 * half);
-            UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+            UNROLLED_FOR (int quarter = 0; quarter < 4; quarter++) {
                 Block block;
                 int sub = 4 * half + quarter;
                 Words scales = byte_fields(packed[1 + quarter / 2], 4 * half, 4) |
                                byte_fields(packed[3], sub / 2 * 2, 2, 4);
                 scales = (Words)((Bytes)scales - 32);
-                UNROLL for (int part = 0; part < 2; part++)
+                UNROLLED_FOR (int part = 0; part < 2; part++)
                     block.scale(part) = scale * signed_byte(scales, sub % 2 * 2 + part);
-                UNROLL for (int i = 0; i < 8; i++)
-                    block.codes[i] = byte_fields(pairs[i], 2 * quarter, 2) | byte_fields(thirds[i], sub, 1, 2);
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    block.codes[i] =
+                        byte_fields(pairs[i], 2 * quarter, 2) | byte_fields(thirds[i], sub, 1, 2);
                 emit(block);
             }
         }
@@ -60,14 +62,14 @@ struct NibbleK : Format<256, 16 + 32 * BITS, CodeBlock<(1 << BITS) - 1, 0, 1, tr
             return to_floats(field(sub < 4 ? early : late, sub % 4 * 8, 6));
         };
         auto fifths = rows.at<8>(16);
-        UNROLL for (int pair = 0; pair < 4; pair++) {
+        UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
             auto nibbles = rows.at<8>(NibbleK::BYTES - 128 + 32 * pair);
-            UNROLL for (int side = 0; side < 2; side++) {
+            UNROLLED_FOR (int side = 0; side < 2; side++) {
                 typename NibbleK::Block block;
                 int sub = 2 * pair + side;
                 block.scale() = scale * six_bits(0, sub);
                 block.offset() = minimum * six_bits(1, sub);
-                UNROLL for (int i = 0; i < 8; i++) {
+                UNROLLED_FOR (int i = 0; i < 8; i++) {
                     block.codes[i] = byte_fields(nibbles[i], 4 * side, 4);
                     if (BITS == 5) block.codes[i] |= byte_fields(fifths[i], sub, 1, 4);
                 }
@@ -84,14 +86,15 @@ struct Q6_K : Format<256, 210, CodeBlock<63, 32, 2>> {
     UNPACK {
         auto scales = rows.at(192);
         Floats scale = rows.half(208);
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             auto nibbles = rows.at<16>(64 * half);
             auto pairs = rows.at<8>(128 + 32 * half);
-            UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+            UNROLLED_FOR (int quarter = 0; quarter < 4; quarter++) {
                 Block block;
-                UNROLL for (int part = 0; part < 2; part++)
-                    block.scale(part) = scale * signed_byte(scales[2 * half + quarter / 2], quarter % 2 * 2 + part);
-                UNROLL for (int i = 0; i < 8; i++)
+                UNROLLED_FOR (int part = 0; part < 2; part++)
+                    block.scale(part) =
+                        scale * signed_byte(scales[2 * half + quarter / 2], quarter % 2 * 2 + part);
+                UNROLLED_FOR (int i = 0; i < 8; i++)
                     block.codes[i] = byte_fields(nibbles[quarter % 2 * 8 + i], quarter / 2 * 4, 4) |
                                      byte_fields(pairs[i], 2 * quarter, 2, 4);
                 emit(block);

@@ -4,10 +4,11 @@
 #include "bits.h"
 
 INLINE void to_levels(Words (&codes)[8], Words levels) {
-    UNROLL for (int i = 0; i < 8; i++) codes[i] = pick_bytes(levels, codes[i]);
+    UNROLLED_FOR (int i = 0; i < 8; i++) codes[i] = pick_bytes(levels, codes[i]);
 }
 
-constexpr int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+constexpr int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                   1,    13,   25,  38,  53,  69,  89,  113};
 
 // scale, nibbles[16]
 struct IQ4_NL : Format<32, 18, SignedBlock> {
@@ -55,15 +56,16 @@ struct MXFP4 : Format<32, 17, CodeBlock<31, 16>> {
 struct NVFP4 : Format<64, 36, CodeBlock<31, 16, 2>> {
     UNPACK {
         Words scales = rows.at(0)[0];
-        UNROLL for (int sub = 0; sub < 2; sub++) {
+        UNROLLED_FOR (int sub = 0; sub < 2; sub++) {
             Block block;
-            UNROLL for (int part = 0; part < 2; part++) {
+            UNROLLED_FOR (int part = 0; part < 2; part++) {
                 // As the middle of a half, these bits read 256 times too small. 0x7f means zero.
                 Words byte = field(scales, 16 * sub + 8 * part, 8);
-                block.scale(part) = from_halves((byte == 0x7f ? Words{} : byte & 0x7f) << 7) * 128.0f;
+                block.scale(part) =
+                    from_halves((byte == 0x7f ? Words{} : byte & 0x7f) << 7) * 128.0f;
             }
             auto nibbles = rows.at(4 + 16 * sub);
-            UNROLL for (int i = 0; i < 8; i++)
+            UNROLLED_FOR (int i = 0; i < 8; i++)
                 block.codes[i] = byte_fields(nibbles[i / 4 * 2 + i % 2], i / 2 % 2 * 4, 4);
             to_levels(block.codes, byte_table(FP4_LEVELS));
             emit(block);

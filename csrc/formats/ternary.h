@@ -21,8 +21,8 @@ struct TQ1_0 : Format<256, 54, TernaryBlock> {
         Words last = rows.at(36)[3];
         Block block;
         block.scale() = rows.half(52);
-        UNROLL for (int sub = 0; sub < 8; sub++) {
-            UNROLL for (int i = 0; i < 8; i++)
+        UNROLLED_FOR (int sub = 0; sub < 8; sub++) {
+            UNROLLED_FOR (int i = 0; i < 8; i++)
                 block.codes[i] = next_digits(sub < 5            ? bytes.words[i]
                                              : sub < 7 || i < 4 ? bytes.words[8 + i % 4]
                                                                 : last);
@@ -38,8 +38,9 @@ struct TQ2_0 : Format<256, 66, TernaryBlock> {
         block.scale() = rows.half(64);
         for (int half = 0; half < 2; half++) {
             auto pairs = rows.at<8>(32 * half);
-            UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-                UNROLL for (int i = 0; i < 8; i++) block.codes[i] = byte_fields(pairs[i], 2 * quarter, 2);
+            UNROLLED_FOR (int quarter = 0; quarter < 4; quarter++) {
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    block.codes[i] = byte_fields(pairs[i], 2 * quarter, 2);
                 emit(block);
             }
         }
@@ -52,8 +53,8 @@ struct Q1_0 : Format<128, 18, TernaryBlock> {
         Block block;
         block.scale() = rows.half(0);
         auto bits = rows.at(2);
-        UNROLL for (int sub = 0; sub < 4; sub++) {
-            UNROLL for (int i = 0; i < 8; i++) block.codes[i] = flags(bits[sub], i, 2);
+        UNROLLED_FOR (int sub = 0; sub < 4; sub++) {
+            UNROLLED_FOR (int i = 0; i < 8; i++) block.codes[i] = flags(bits[sub], i, 2);
             emit(block);
         }
     }

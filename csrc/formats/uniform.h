@@ -32,7 +32,7 @@ struct Q5_0 : Format<32, 22, CodeBlock<31, 16>> {
         auto head = rows.at(0);
         block.scale() = from_halves(head[0]);
         split_nibbles(block.codes, rows.at(6));
-        UNROLL for (int i = 0; i < 8; i++)
+        UNROLLED_FOR (int i = 0; i < 8; i++)
             block.codes[i] |= flags(head[(i + 4) / 8], (i + 4) % 8, 16);
         emit(block);
     }
@@ -46,7 +46,7 @@ struct Q5_1 : Format<32, 24, CodeBlock<31, 0, 1, true>> {
         block.scale() = from_halves(head[0]);
         block.offset() = -high_half(head[0]);
         split_nibbles(block.codes, rows.at(8));
-        UNROLL for (int i = 0; i < 8; i++) block.codes[i] |= flags(head[1], i, 16);
+        UNROLLED_FOR (int i = 0; i < 8; i++) block.codes[i] |= flags(head[1], i, 16);
         emit(block);
     }
 };
@@ -57,7 +57,7 @@ struct Q8_0 : Format<32, 34, SignedBlock> {
         Block block;
         block.scale() = rows.half(0);
         auto bytes = rows.at<8>(2);
-        UNROLL for (int i = 0; i < 8; i++) block.codes[i] = from_signed(bytes[i]);
+        UNROLLED_FOR (int i = 0; i < 8; i++) block.codes[i] = from_signed(bytes[i]);
         emit(block);
     }
 };

@@ -13,14 +13,14 @@ int summary_floats(int head_size) { return padded(head_size) + 16; }
 // sums[r][v] += factors[r][k] * vector(k, v) for k in [first, end): both products of attention.
 template <int ROWS, int VECTORS, class Read>
 INLINE void accumulate_tile(Floats (&sums)[ROWS][VECTORS], const float *const (&factors)[ROWS],
-                            int first, int end, const uint8_t *&ahead, int ahead_step,
-                            Read vector) {
-    for (int k = first; k < end; k++, ahead += ahead_step) {
+                            int first, int end, uintptr_t ahead, int ahead_step, Read vector) {
+    for (int k = first; k < end; k++) {
         Floats vectors[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
-        prefetch(ahead, ahead_step);
-        UNROLL for (int r = 0; r < ROWS; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
+        UNROLLED_FOR (int done = 0; done < ahead_step; done += CACHE_LINE)
+            prefetch_line<(ROWS < TILE_QUERIES)>(ahead, smaller(ahead_step, CACHE_LINE));
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++)
                 sums[r][v] = multiply_add(vectors[v], splat(factors[r][k]), sums[r][v]);
     }
 }
@@ -40,14 +40,16 @@ struct SpanTile {
     }
     INLINE int first_for(int r) const {
         if (!attention.window) return 0;
-        return larger(larger(attention.positions[row + r] + 1 - attention.window, 0) - span * SPAN_TOKENS, 0);
+        return larger(
+            larger(attention.positions[row + r] + 1 - attention.window, 0) - span * SPAN_TOKENS, 0);
     }
     INLINE Cache page_at(int position) const {
         uint8_t *page = attention.pages[(span * SPAN_TOKENS + position) / PAGE_TOKENS];
         return Cache(page + attention.offset, attention.head_size);
     }
 
-    SpanTile(const Attention &attention, int row, int span) : attention(attention), row(row), span(span) {
+    SpanTile(const Attention &attention, int row, int span)
+        : attention(attention), row(row), span(span) {
         first = first_for(0);
         end = end_for(ROWS - 1);
     }
@@ -55,16 +57,16 @@ struct SpanTile {
     // While keys are read, the same page's values are prefetched.
     void score() {
         const float *queries[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) queries[r] = attention.queries[row + r];
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) queries[r] = attention.queries[row + r];
         for (int position = first / WIDTH * WIDTH; position < end; position += WIDTH) {
             Cache page = page_at(position);
             int slot = position % PAGE_TOKENS;
-            const uint8_t *ahead = (const uint8_t *)(page.values + slot * page.size);
+            uintptr_t ahead = uintptr_t(page.values + slot * page.size);
             Floats sums[ROWS][TILE_VECTORS] = {};
             accumulate_tile(sums, queries, 0, attention.head_size, ahead, WIDTH * sizeof *page.keys,
                             [=](int k, int v) { return page.key(k, slot + v * LANES); });
-            UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            UNROLLED_FOR (int r = 0; r < ROWS; r++)
+                UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
                     store(&weights[r][position + v * LANES], sums[r][v] * attention.scale);
         }
     }
@@ -79,7 +81,8 @@ struct SpanTile {
             if (cap) score = hyperbolic_tangent(score * (1 / cap)) * cap;
             if (position < own_first || position + LANES > own_end) {
                 Ints positions = lane_numbers() + position;
-                score = ((positions >= own_first) & (positions < own_end)) ? score : splat(-INFINITY);
+                score =
+                    ((positions >= own_first) & (positions < own_end)) ? score : splat(-INFINITY);
             }
             store(scores + position, score);
             peaks = larger(peaks, score);
@@ -100,16 +103,19 @@ struct SpanTile {
         Floats sums[ROWS][VECTORS] = {};
         int last = attention.positions[attention.rows - 1] - span * SPAN_TOKENS;
         for (int start = first / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
-            Cache page = page_at(start), next = page_at(start + SPAN_TOKENS <= last ? start + SPAN_TOKENS : start);
-            const uint8_t *ahead = (const uint8_t *)(next.keys + dimension * PAGE_TOKENS);
+            Cache page = page_at(start),
+                  next = page_at(start + SPAN_TOKENS <= last ? start + SPAN_TOKENS : start);
+            uintptr_t ahead = uintptr_t(next.keys + dimension * PAGE_TOKENS);
             const float *factors[ROWS];
-            UNROLL for (int r = 0; r < ROWS; r++) factors[r] = weights[r] + start;
-            accumulate_tile(sums, factors, larger(first - start, 0), smaller<int>(end - start, PAGE_TOKENS), ahead,
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) factors[r] = weights[r] + start;
+            accumulate_tile(sums, factors, larger(first - start, 0),
+                            smaller<int>(end - start, PAGE_TOKENS), ahead,
                             VECTORS * LANES * sizeof *page.keys,
                             [=](int k, int v) { return page.value(k, dimension + v * LANES); });
         }
-        UNROLL for (int r = 0; r < ROWS; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++) store(summaries + r * stride + dimension + v * LANES, sums[r][v]);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+                store(summaries + r * stride + dimension + v * LANES, sums[r][v]);
     }
 
     void summarize(float *summaries) {
@@ -121,7 +127,8 @@ struct SpanTile {
         score();
         for (int r = 0; r < ROWS; r++) soften(r, summaries + r * stride + size);
         int dimension = 0;
-        for (; dimension + WIDTH <= size; dimension += WIDTH) weigh<TILE_VECTORS>(dimension, summaries, stride);
+        for (; dimension + WIDTH <= size; dimension += WIDTH)
+            weigh<TILE_VECTORS>(dimension, summaries, stride);
         if constexpr (WIDTH > BLOCK_COLUMNS)
             if (dimension < size) weigh<BLOCK_VECTORS>(dimension, summaries, stride);
     }
@@ -130,7 +137,8 @@ struct SpanTile {
 template <class Cache, int ROWS = TILE_QUERIES>
 void summarize_from(const Attention &attention, int row, int span, float *summaries) {
     for (; row + ROWS <= attention.rows; row += ROWS)
-        SpanTile<Cache, ROWS>(attention, row, span).summarize(summaries + row * summary_floats(attention.head_size));
+        SpanTile<Cache, ROWS>(attention, row, span)
+            .summarize(summaries + row * summary_floats(attention.head_size));
     if constexpr (ROWS > 1) summarize_from<Cache, ROWS - 1>(attention, row, span, summaries);
 }
 
@@ -145,8 +153,11 @@ void merge_summary(float *total, const float *next, int head_size) {
     if (next[size + 1] == 0) return;
     if (total[size + 1] == 0) return (void)memcpy(total, next, (size + 2) * sizeof(float));
     float peak = larger(total[size], next[size]);
-    Floats kept = exponential(splat(total[size] - peak)), added = exponential(splat(next[size] - peak));
-    for_lanes(0, size, [=](Lanes at) { at.put(total, multiply_add(at.of(next), added, at.of(total) * kept)); });
+    Floats kept = exponential(splat(total[size] - peak)),
+           added = exponential(splat(next[size] - peak));
+    for_lanes(0, size, [=](Lanes at) {
+        at.put(total, multiply_add(at.of(next), added, at.of(total) * kept));
+    });
     total[size] = peak;
     total[size + 1] = total[size + 1] * kept[0] + next[size + 1] * added[0];
 }

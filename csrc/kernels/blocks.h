@@ -30,21 +30,21 @@ struct CodeBlock {
                                   const Input *const (&inputs)[TOKENS]) {
         constexpr int STEPS = 8 / SCALES;
         Floats products[GROUPS][TOKENS];
-        UNROLL for (int part = 0; part < SCALES; part++) {
+        UNROLLED_FOR (int part = 0; part < SCALES; part++) {
             const Words *codes[GROUPS];
             const int8_t *input_codes[TOKENS];
             Ints dots[GROUPS][TOKENS];
             auto negated_sum = [&](int t) {
                 return splat(inputs[t]->negated_sums[SCALES == 1 ? 2 : part]);
             };
-            UNROLL for (int g = 0; g < GROUPS; g++) codes[g] = blocks[g].codes + part * STEPS;
-            UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLLED_FOR (int g = 0; g < GROUPS; g++) codes[g] = blocks[g].codes + part * STEPS;
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
                 input_codes[t] = inputs[t]->codes + 4 * part * STEPS;
-                UNROLL for (int g = 0; g < GROUPS; g++) dots[g][t] = negated_sum(t) * ZERO;
+                UNROLLED_FOR (int g = 0; g < GROUPS; g++) dots[g][t] = negated_sum(t) * ZERO;
             }
             dot<LARGEST, STEPS>(dots, codes, input_codes);
-            UNROLL for (int t = 0; t < TOKENS; t++)
-                UNROLL for (int g = 0; g < GROUPS; g++) {
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+                UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
                     Floats &product = products[g][t], scale = blocks[g].terms[part];
                     Floats exact = to_floats(dots[g][t]);
                     product = part ? multiply_add(exact, scale, product) : exact * scale;
@@ -79,9 +79,9 @@ struct FloatBlock {
     static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const FloatBlock *blocks,
                                   const Input *const (&inputs)[TOKENS]) {
         Floats products[GROUPS][TOKENS];
-        UNROLL for (int column = 0; column < COLUMNS; column++)
-            UNROLL for (int t = 0; t < TOKENS; t++)
-                UNROLL for (int g = 0; g < GROUPS; g++) {
+        UNROLLED_FOR (int column = 0; column < COLUMNS; column++)
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+                UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
                     Floats weights = blocks[g].columns[column], &product = products[g][t];
                     Floats input = splat(inputs[t]->values[column]);
                     product = column ? multiply_add(weights, input, product) : weights * input;
@@ -105,7 +105,7 @@ struct RowAddresses {
 
     INLINE RowAddresses(const uint8_t *first, size_t stride, size_t triple)
         : strides{0, stride, 2 * stride, triple} {
-        UNROLL for (int i = 0; i < LANES / 4; i++) bases[i] = opaque(first + 4 * strides[i]);
+        UNROLLED_FOR (int i = 0; i < LANES / 4; i++) bases[i] = opaque(first + 4 * strides[i]);
     }
     INLINE const uint8_t *operator[](int row) const { return bases[row / 4] + strides[row % 4]; }
 };
@@ -120,14 +120,14 @@ struct Rows {
     template <int COUNT = 4>
     INLINE Columns<COUNT> at(int offset) const {
         Columns<COUNT> columns;
-        UNROLL for (int word = 0; word < COUNT; word += 4) {
+        UNROLLED_FOR (int word = 0; word < COUNT; word += 4) {
             RowAddresses rows(first + offset + 4 * word, stride, triple_stride);
             Columns<4> four = transpose([&](int row) __attribute__((always_inline)) {
                 auto quarter = [&](int i) { return rows[row + 4 * i]; };
                 if constexpr (LANES == 4) return load<Words>(quarter(0));
                 else return load_quarters(quarter);
             });
-            UNROLL for (int i = 0; i < 4; i++) columns.words[word + i] = four[i];
+            UNROLLED_FOR (int i = 0; i < 4; i++) columns.words[word + i] = four[i];
         }
         return columns;
     }
@@ -136,9 +136,9 @@ struct Rows {
     INLINE Floats half(int offset) const {
         RowAddresses rows(first + offset, stride, triple_stride);
         Vector<uint64_t, LANES / 4> fours = {};
-        UNROLL for (int four = 0; four < LANES / 4; four++) {
+        UNROLLED_FOR (int four = 0; four < LANES / 4; four++) {
             uint64_t halves = load<uint16_t>(rows[4 * four + 3]);
-            UNROLL for (int row = 2; row >= 0; row--) {
+            UNROLLED_FOR (int row = 2; row >= 0; row--) {
                 halves = opaque(halves << 16);  // so that the next is one load into its low bits
                 memcpy(&halves, rows[4 * four + row], sizeof(uint16_t));
             }
@@ -153,4 +153,5 @@ template <int STORED_VALUES, int STORED_BYTES, class Unpacked>
 struct Format {
     using Block = Unpacked;
     static constexpr int VALUES = STORED_VALUES, BYTES = STORED_BYTES;
+    static constexpr bool WIDE = BYTES >= VALUES;  // so it unpacks faster than memory delivers
 };

@@ -40,7 +40,7 @@ INLINE Floats exponential(Floats x) {
     rest = multiply_add(twos, splat(2.12194440e-4f), rest);
     constexpr float TAYLOR[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     Floats series = splat(1 / 720.0f);
-    UNROLL for (float term : TAYLOR) series = multiply_add(series, rest, splat(term));
+    UNROLLED_FOR (float term : TAYLOR) series = multiply_add(series, rest, splat(term));
     return series * (Floats)((Words)shifted << 23);
 }
 
@@ -60,7 +60,7 @@ INLINE Floats gelu(Floats x) {
     Floats t = 1.0f / multiply_add(magnitude(x), splat(0.2316419f), splat(1.0f));
     constexpr float TERMS[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
     Floats series = splat(1.330274429f);
-    UNROLL for (float term : TERMS) series = multiply_add(series, t, splat(term));
+    UNROLLED_FOR (float term : TERMS) series = multiply_add(series, t, splat(term));
     Floats tail = series * 0.39894228f * exponential(x * x * -0.5f);
     return x * (x < 0 ? tail : 1.0f - tail);
 }
@@ -102,7 +102,8 @@ void scale(const RowCall *call) {
 void take(const RowCall *call) {
     auto [start, count, every, unused] = call->sizes;
     for (int run = 0; run < call->width / count; run++)
-        memcpy(call->out + run * count, call->inputs[0] + run * every + start, count * sizeof(float));
+        memcpy(call->out + run * count, call->inputs[0] + run * every + start,
+               count * sizeof(float));
 }
 
 // sizes: the length of each run, and its length once zeros follow it

@@ -24,16 +24,16 @@ double multiply_bytes(int rounds) {
     int8_t inputs[TILE_TOKENS][BLOCK_COLUMNS] = {};
     const Words *rows[TILE_GROUPS];
     const int8_t *tokens[TILE_TOKENS];
-    UNROLL for (int g = 0; g < TILE_GROUPS; g++) rows[g] = codes[g];
-    UNROLL for (int t = 0; t < TILE_TOKENS; t++) tokens[t] = inputs[t];
+    UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) rows[g] = codes[g];
+    UNROLLED_FOR (int t = 0; t < TILE_TOKENS; t++) tokens[t] = inputs[t];
     Ints sums[TILE_GROUPS][TILE_TOKENS] = {}, total = {};
     for (int round = 0; round < rounds; round++) {
         escape(codes);
         escape(inputs);
         dot<15, 8>(sums, rows, tokens);
     }
-    UNROLL for (int g = 0; g < TILE_GROUPS; g++)
-        UNROLL for (int t = 0; t < TILE_TOKENS; t++) total ^= sums[g][t];
+    UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++)
+        UNROLLED_FOR (int t = 0; t < TILE_TOKENS; t++) total ^= sums[g][t];
     escape(&total);
     return double(rounds) * STRIP_ROWS * TILE_TOKENS * BLOCK_COLUMNS;
 }
@@ -42,10 +42,10 @@ double multiply_floats(int rounds) {
     constexpr int CHAINS = 12;
     Floats factor = splat(0.5f), sums[CHAINS], total = {};
     escape(&factor);
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = factor + float(i);
+    UNROLLED_FOR (int i = 0; i < CHAINS; i++) sums[i] = factor + float(i);
     for (int round = 0; round < rounds; round++)
-        UNROLL for (Floats &sum : sums) sum = multiply_add(sum, factor, factor);
-    UNROLL for (Floats sum : sums) total += sum;
+        UNROLLED_FOR (Floats &sum : sums) sum = multiply_add(sum, factor, factor);
+    UNROLLED_FOR (Floats sum : sums) total += sum;
     escape(&total);
     return double(rounds) * CHAINS * LANES;
 }

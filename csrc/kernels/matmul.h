@@ -23,7 +23,7 @@ Floats multiply_directly(Rows rows, int columns, const void *token, const uint8_
     Floats sum[1][1] = {};
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
-            ahead.advance_unpacking<Format>(1);
+            ahead.advance<Format::WIDE>(1);
             Block::accumulate(sum, &block, {input++});
         });
     return sum[0][0];
@@ -38,7 +38,7 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename For
     Lookahead ahead = lookahead;
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
-            ahead.advance_unpacking<Format>(UNPACKING_WORK);
+            ahead.advance<Format::WIDE>(UNPACKING_WORK);
             *panel = block;
             panel += TILE_GROUPS;
         });
@@ -53,18 +53,18 @@ void multiply_panel(const Block *panel, int first, int blocks, const void *const
     for (; tokens >= TOKENS; tokens -= TOKENS, inputs += TOKENS, sums += TOKENS) {
         Floats tile[TILE_GROUPS][TOKENS];
         const Input *starts[TOKENS];
-    UNROLL for (int t = 0; t < TOKENS; t++) {
+        UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
             starts[t] = (const Input *)inputs[t] + first;
-            UNROLL for (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
+            UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
         }
         for (int index = 0; index < blocks; index++) {
             const Input *current[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++) current[t] = starts[t] + index;
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++) current[t] = starts[t] + index;
             ahead.advance(TILE_GROUPS * TOKENS);
             Block::accumulate(tile, panel + index * TILE_GROUPS, current);
         }
-        UNROLL for (int t = 0; t < TOKENS; t++)
-            UNROLL for (int g = 0; g < TILE_GROUPS; g++) sums[t][g] = tile[g][t];
+        UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+            UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) sums[t][g] = tile[g][t];
     }
     lookahead = ahead;
     if constexpr (TOKENS > 1)
@@ -105,7 +105,8 @@ __attribute__((noinline)) void write_sums(const Product &product, const StripSum
         for (int t = 0; t < product.tokens; t++) {
             float *out = product.outputs[t] + row;
             if (fresh == LANES) store(out, sums[t][g]);
-            else memcpy(out, (const float *)&sums[t][g] + group_rows - fresh, fresh * sizeof(float));
+            else
+                memcpy(out, (const float *)&sums[t][g] + group_rows - fresh, fresh * sizeof(float));
         }
     }
 }
@@ -123,14 +124,16 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
         Rows groups[TILE_GROUPS];
         for (int g = 0; g < TILE_GROUPS; g++) {
             size_t first = smaller(row + g * group_rows, product.rows - group_rows);
-            groups[g] = {product.weights + first * product.row_bytes, stride, 3 * stride, product.grid};
+            groups[g] = {product.weights + first * product.row_bytes, stride, 3 * stride,
+                         product.grid};
         }
         if (product.tokens > 1)
             multiply_through_panel<Format>(product, groups, upcoming, scratch, sums);
         else
             for (int g = 0; g < TILE_GROUPS; g++) {
                 const uint8_t *next = g + 1 < TILE_GROUPS ? groups[g + 1].first : upcoming;
-                sums[0][g] = multiply_directly<Format>(groups[g], product.columns, product.inputs[0], next);
+                sums[0][g] =
+                    multiply_directly<Format>(groups[g], product.columns, product.inputs[0], next);
             }
         write_sums(product, sums, row, end, group_rows);
     }
@@ -145,6 +148,7 @@ void decode_row(const RowCall *call) {
         Lookahead nowhere(row.first, 0);
         unpack_panel<Format>(row, Format::VALUES, panel, nowhere);
         for (int i = 0; i < Format::VALUES; i++)
-            call->out[first + i] = panel[i / Block::COLUMNS * TILE_GROUPS].first_row(i % Block::COLUMNS);
+            call->out[first + i] =
+                panel[i / Block::COLUMNS * TILE_GROUPS].first_row(i % Block::COLUMNS);
     }
 }

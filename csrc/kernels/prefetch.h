@@ -5,9 +5,16 @@
 
 constexpr int CACHE_LINE = 64;
 
-INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(from + offset);
+// With 512-bit vectors a loop can outrun memory, and then its prefetches are dropped, which cost
+// Q8_0 a fifth of its speed on Zen 5. SPACED makes each wait a few cycles for the one before.
+template <bool SPACED>
+INLINE void prefetch_line(uintptr_t &address, int step = CACHE_LINE) {
+    if constexpr (SPACED && LANES > 8) {
+        uintptr_t nothing = opaque(uintptr_t(0));
+        UNROLLED_FOR (int cycle = 0; cycle < 5; cycle++) address = opaque(address ^ nothing);
+    }
+    __builtin_prefetch((void *)address);
+    address += step;
 }
 
 // Prefetches the next rows while these are read: each line once, in address order, because the
@@ -21,19 +28,8 @@ struct Lookahead {
     INLINE Lookahead(const uint8_t *from, size_t rate)
         : next(uintptr_t(from) + HEAD_START), due(next), rate(rate) {}
 
+    template <bool SPACED = false>
     INLINE void advance(int work) {
-        for (due += work * rate; next < due; next += CACHE_LINE) __builtin_prefetch((void *)next);
-    }
-
-    // Wide weights unpack so fast that their prefetches would outrun memory and be dropped,
-    // which cost Q8_0 a fifth of its speed on Zen 5. A chain of idle operations spaces them.
-    template <class Format>
-    INLINE void advance_unpacking(int work) {
-        constexpr int SPACING = Format::BYTES >= Format::VALUES && LANES > 8 ? 5 : 0;
-        uintptr_t nothing = SPACING ? opaque(uintptr_t(0)) : 0;
-        for (due += work * rate; next < due; next += CACHE_LINE) {
-            UNROLL for (int cycle = 0; cycle < SPACING; cycle++) next = opaque(next ^ nothing);
-            __builtin_prefetch((void *)next);
-        }
+        for (due += work * rate; next < due;) prefetch_line<SPACED>(next);
     }
 };

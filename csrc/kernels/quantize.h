@@ -9,11 +9,11 @@ constexpr int BLOCK_FLOATS = sizeof(QuantizedBlock) / sizeof(float);
 // Returns the scale, which is NaN or infinite if any value is: their bits are the largest.
 INLINE float round_block(const float *values, Ints (&codes)[BLOCK_VECTORS]) {
     Ints bits = {};
-    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+    UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
         bits = larger(bits, (Ints)magnitude(load<Floats>(values + v * LANES)));
     int32_t peak_bits = largest_of<int32_t>(bits);
     float peak = load<float>(&peak_bits), inverse = peak > 1e-30f ? 127 / peak : 0;
-    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+    UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
         codes[v] = nearest(load<Floats>(values + v * LANES) * inverse);
     return peak * (1 / 127.0f);
 }
@@ -22,7 +22,7 @@ INLINE void quantize_block(const float *values, QuantizedBlock &block) {
     Ints codes[BLOCK_VECTORS];
     block.scale = round_block(values, codes);
     Words both = {};  // one reduction sums both halves, 16 bits each
-    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+    UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++) {
         store_bytes(block.codes + v * LANES, codes[v]);
         both -= (Words)codes[v] << (v < BLOCK_VECTORS / 2 ? 0 : 16);
     }
@@ -47,7 +47,8 @@ void quantize_twice(const RowCall *call) {
         const float *values = call->inputs[0] + i * BLOCK_COLUMNS;
         quantize_block(values, blocks[i]);
         float lost[BLOCK_COLUMNS];
-        for (int j = 0; j < BLOCK_COLUMNS; j++) lost[j] = values[j] - blocks[i].codes[j] * blocks[i].scale;
+        for (int j = 0; j < BLOCK_COLUMNS; j++)
+            lost[j] = values[j] - blocks[i].codes[j] * blocks[i].scale;
         quantize_block(lost, blocks[count + i]);
     }
 }

@@ -33,20 +33,22 @@ INLINE void delta_columns(const RowCall *call, int first, int count) {
     float *state = (float *)call->state + (size_t(head) * value_size + first) * key_size;
 
     Floats change[VECTORS] = {}, result[VECTORS] = {};
-    for (int i = 0; i < key_size; i++) UNROLL for (int v = 0; v < VECTORS; v++)
-            change[v] = multiply_add(Lanes{v * LANES, count}.of(state + i * columns), splat(key[i]), change[v]);
-    UNROLL for (int v = 0; v < VECTORS; v++)
+    for (int i = 0; i < key_size; i++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+            change[v] = multiply_add(Lanes{v * LANES, count}.of(state + i * columns), splat(key[i]),
+                                     change[v]);
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++)
         change[v] = (Lanes{v * LANES, count}.of(value) - change[v] * decay) * rate;
     for (int i = 0; i < key_size; i++) {
         Floats keys = splat(key[i]), queries = splat(query[i]);
-        UNROLL for (int v = 0; v < VECTORS; v++) {
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
             Lanes at = {v * LANES, count};
             Floats updated = multiply_add(change[v], keys, at.of(state + i * columns) * decay);
             at.put(state + i * columns, updated);
             result[v] = multiply_add(updated, queries, result[v]);
         }
     }
-    UNROLL for (int v = 0; v < VECTORS; v++)
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++)
         Lanes{v * LANES, count}.put(call->out + head * value_size + first, result[v]);
 }
 
@@ -54,6 +56,8 @@ INLINE void delta_columns(const RowCall *call, int first, int count) {
 // sizes: key size, value size, key heads, neighbouring value heads that share a key head
 void delta_rule(const RowCall *call) {
     int first = 0, value_size = call->sizes[1];
-    for (; first + 4 * LANES <= value_size; first += 4 * LANES) delta_columns<4>(call, first, LANES);
-    for (; first < value_size; first += LANES) delta_columns<1>(call, first, smaller(LANES, value_size - first));
+    for (; first + 4 * LANES <= value_size; first += 4 * LANES)
+        delta_columns<4>(call, first, LANES);
+    for (; first < value_size; first += LANES)
+        delta_columns<1>(call, first, smaller(LANES, value_size - first));
 }

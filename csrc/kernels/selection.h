@@ -46,7 +46,8 @@ bool top_k(const float *values, int count, int k, int32_t *indices) {
     for (int first = k; first < count; first += RUN) {
         if (count - first >= RUN) {  // most runs hold nothing of interest
             Ints ordinary = splat(-1);
-    UNROLL for (int i = 0; i < RUN; i += LANES) ordinary &= load<Floats>(values + first + i) <= threshold;
+            UNROLLED_FOR (int i = 0; i < RUN; i += LANES)
+                ordinary &= load<Floats>(values + first + i) <= threshold;
             if (largest_of<int32_t>(ordinary) < 0) continue;
         }
         for (int i = first, end = first + smaller(RUN, count - first); i < end; i++) {

@@ -10,15 +10,15 @@ INLINE void dot(Ints (&sums)[GROUPS][TOKENS], const Words *const (&codes)[GROUPS
                 const int8_t *const (&inputs)[TOKENS]) {
     constexpr int CAPACITY = Accumulator<LARGEST>::CAPACITY;
     constexpr int RUN = CAPACITY >= STEPS ? STEPS : CAPACITY >= 4 ? 4 : CAPACITY >= 2 ? 2 : 1;
-    UNROLL for (int first = 0; first < STEPS; first += RUN) {
+    UNROLLED_FOR (int first = 0; first < STEPS; first += RUN) {
         Accumulator<LARGEST> running[GROUPS][TOKENS];
-        UNROLL for (int g = 0; g < GROUPS; g++)
-            UNROLL for (int t = 0; t < TOKENS; t++) running[g][t] = {sums[g][t]};
-        UNROLL for (int step = first; step < first + RUN; step++)
-            UNROLL for (int t = 0; t < TOKENS; t++)
-                UNROLL for (int g = 0; g < GROUPS; g++)
+        UNROLLED_FOR (int g = 0; g < GROUPS; g++)
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++) running[g][t] = {sums[g][t]};
+        UNROLLED_FOR (int step = first; step < first + RUN; step++)
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+                UNROLLED_FOR (int g = 0; g < GROUPS; g++)
                     running[g][t].add(codes[g][step], inputs[t], step);
-        UNROLL for (int g = 0; g < GROUPS; g++)
-            UNROLL for (int t = 0; t < TOKENS; t++) sums[g][t] = running[g][t].total();
+        UNROLLED_FOR (int g = 0; g < GROUPS; g++)
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++) sums[g][t] = running[g][t].total();
     }
 }

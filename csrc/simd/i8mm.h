@@ -10,8 +10,8 @@ constexpr int TILE_GROUPS = 2, TILE_TOKENS = 6;
 
 // Turns two tokens' sums of four rows into two squares of two tokens by two rows, or back.
 INLINE void exchange_halves(Ints (&sums)[TILE_GROUPS][TILE_TOKENS]) {
-    UNROLL for (int g = 0; g < TILE_GROUPS; g++)
-        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
+    UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++)
+        UNROLLED_FOR (int t = 0; t < TILE_TOKENS; t += 2) {
             Words first = (Words)sums[g][t], second = (Words)sums[g][t + 1];
             sums[g][t] = (Ints)interleave<2, 0>(first, second);
             sums[g][t + 1] = (Ints)interleave<2, 1>(first, second);
@@ -25,13 +25,13 @@ INLINE void dot(Ints (&sums)[TILE_GROUPS][TILE_TOKENS], const Words *const (&cod
     // Half a block is too short to repay the exchanges, so sdot takes it.
     if (STEPS < 8) return dot<LARGEST, STEPS, TILE_GROUPS, TILE_TOKENS>(sums, codes, inputs);
     exchange_halves(sums);
-    UNROLL for (int step = 0; step < STEPS; step += 2)
-        UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
+    UNROLLED_FOR (int step = 0; step < STEPS; step += 2)
+        UNROLLED_FOR (int t = 0; t < TILE_TOKENS; t += 2) {
             Words first = load<Words>(inputs[t] + step / 4 * 16);
             Words second = load<Words>(inputs[t + 1] + step / 4 * 16);
             int8x16_t tokens = (int8x16_t)(step % 4 ? interleave<2, 1>(first, second)
                                                     : interleave<2, 0>(first, second));
-            UNROLL for (int g = 0; g < TILE_GROUPS; g++) {
+            UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) {
                 Words left = codes[g][step], right = codes[g][step + 1];
                 Ints *square = &sums[g][t];
                 square[0] = vmmlaq_s32(square[0], tokens, (int8x16_t)interleave<1, 0>(left, right));

@@ -24,11 +24,11 @@ template <int LARGEST, int STEPS, int GROUPS, int TOKENS>
 INLINE void dot(Ints (&sums)[GROUPS][TOKENS], const Words *const (&codes)[GROUPS],
                 const int8_t *const (&inputs)[TOKENS]) {
     constexpr int RUN = 32767 / (2 * 127 * (LARGEST == SIGNED ? 128 : LARGEST));
-    UNROLL for (int t = 0; t < TOKENS; t++) {
+    UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
         int16x8_t narrow[GROUPS][2];
-        UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLLED_FOR (int step = 0; step < STEPS; step++) {
             Words four = splat(load<uint32_t>(inputs[t] + 4 * step));
-            UNROLL for (int g = 0; g < GROUPS; g++) {
+            UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
                 if (step % RUN == 0) set_products(narrow[g], codes[g][step], four);
                 else add_products(narrow[g], codes[g][step], four);
                 if ((step + 1) % RUN == 0 || step + 1 == STEPS)

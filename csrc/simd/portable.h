@@ -14,7 +14,7 @@ INLINE Words gather(const uint32_t *table, Words indices) { return gather_by_lan
 
 INLINE Words pick_bytes(Words from, Words indices) {
     Bytes picked = (Bytes)indices;
-    UNROLL for (int i = 0; i < 4 * LANES; i++) picked[i] = ((Bytes)from)[picked[i]];
+    UNROLLED_FOR (int i = 0; i < 4 * LANES; i++) picked[i] = ((Bytes)from)[picked[i]];
     return (Words)picked;
 }
 

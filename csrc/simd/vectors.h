@@ -10,7 +10,7 @@
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED_FOR(...) _Pragma("GCC unroll 32") for (__VA_ARGS__)
 
 template <class Element, int COUNT>
 struct VectorOf {
@@ -62,7 +62,7 @@ INLINE Value smaller(Value a, Value b) {
 
 INLINE Ints lane_numbers() {
     Ints numbers = {};
-    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
 }
 
@@ -91,7 +91,7 @@ INLINE Element largest_of(Vector<Element> values) {
 
 INLINE Words gather_by_lane(const uint32_t *table, Words indices) {
     Words found = {};
-    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = table[indices[lane]];
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) found[lane] = table[indices[lane]];
     return found;
 }
 
