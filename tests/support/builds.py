@@ -29,7 +29,7 @@ class Build(NamedTuple):
 
     def python(self, *arguments, **how):
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, [self.folder, *self.libraries])),
+            "PYTHONPATH": os.pathsep.join(map(str, [*self.libraries, self.folder])),
             "PYTHONSAFEPATH": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OPENBLAS_NUM_THREADS": "1",
