@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.native import State, evaluate, float_matrix
 
-from pyengine.native import Executor, Plan, Segment, ops
+from pyengine.native import Executor, Plan, Segment, contention, ops
 from pyengine.native.contention import WINDOW, TeamSize
 
 
@@ -92,15 +92,15 @@ def test_a_step_can_be_interrupted_and_the_next_is_right():
     assert (executor.step([Segment([0], 0, 1)])[0] == 1).all()
 
 
-def test_the_team_shrinks_when_starved_and_grows_back():
+def test_the_team_shrinks_when_starved_and_grows_back(monkeypatch):
+    monkeypatch.setattr(contention, "monotonic", lambda: 0)
     team = TeamSize(8)
     for starved in (0.1, 6, 0.1, 6):
         team.record(WINDOW, starved * WINDOW)
         assert team.current == 8
     team.record(WINDOW, 6 * WINDOW)
     assert team.current == 2
-    for _ in range(100):
-        team.record(WINDOW, 0)
+    monkeypatch.setattr(contention, "monotonic", lambda: contention.FIRST_RETRY)
     assert team.current == 8
 
 
