@@ -72,6 +72,9 @@ cdef inline bint wait_for_team(Worker *worker) noexcept nogil:
                 worker.slept += nanoseconds(CLOCK_MONOTONIC) - now
             elif now - began > SPIN_NANOSECONDS:
                 sched_yield()
+                # Another thread had the core. Waking lets the system find an idle one.
+                if nanoseconds(CLOCK_MONOTONIC) - now > SPIN_NANOSECONDS:
+                    nanosleep(&nap, NULL)
     return not is_interrupted(worker)
 
 
