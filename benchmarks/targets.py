@@ -1,4 +1,4 @@
-"""Every speed target in one run, beside llama-cpp-python. It takes about ten minutes.
+"""Every speed target in one run, beside llama-cpp-python. It takes about eight minutes.
 
     python -m benchmarks.targets [--chart docs/speed.svg] [--llama-bench PROGRAM]
 
