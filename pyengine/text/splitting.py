@@ -1,5 +1,6 @@
 """Cutting text into the words within which tokens are joined, and how those words are spelled."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ SPACE = "▁"
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 LETTER_TO_BYTE = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_TO_LETTER = {byte: letter for letter, byte in LETTER_TO_BYTE.items()}
+BYTE_LETTERS = "".join(chr(_BYTE_TO_LETTER.get(byte, byte)) for byte in range(256))
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,23 @@ class Splitting:
     normalizer: Step | None = None
     pre_tokenizer: Step | None = None
 
-    def words(self, text: str, *, first: bool = True) -> list[str]:
-        """The words of `text`, spelled as tokens are. `first` says that no token precedes it."""
+    def words(self, text: str) -> list[str]:
+        """The words of `text`, spelled as tokens are."""
+        return list(map(self.spelled, self.cut(text)))
+
+    def cut(self, text: str, *, first: bool = True) -> list[str]:
+        """The words of `text`, yet to be `spelled`. `first` says that no token precedes it."""
         pipeline = self._first if first else self._later
         if pipeline.normalizer:
             text = pipeline.normalizer.normalize_str(text)
         if pipeline.pre_tokenizer:
             return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
         return [text]
+
+    def spelled(self, word: str) -> str:
+        if self._cutter is self.pre_tokenizer:
+            return word
+        return codecs.charmap_decode(word.encode(), "strict", BYTE_LETTERS)[0]
 
     @cached_property
     def byte_level(self) -> bool:
@@ -44,13 +56,27 @@ class Splitting:
         return "".join(self.words("a")).startswith(SPACE)
 
     @cached_property
+    def _cutter(self) -> Step | None:
+        """The pre-tokenizer without a last step that spells bytes.
+
+        That step takes over half of the package's time, and only new words need it.
+        """
+        whole = self.pre_tokenizer or {}
+        steps = whole.get("pretokenizers") if whole.get("type") == "Sequence" else None
+        *before, last = steps or [whole]
+        if last.get("type") != "ByteLevel" or last.get("add_prefix_space") is not False:
+            return self.pre_tokenizer
+        own = [_isolating(_GPT2)] if last.get("use_regex", True) else []
+        return {"type": "Sequence", "pretokenizers": before + own}
+
+    @cached_property
     def _first(self) -> Any:
-        return self._build(json.dumps(self.pre_tokenizer))
+        return self._build(json.dumps(self._cutter))
 
     @cached_property
     def _later(self) -> Any:
         scheme = '"prepend_scheme": "{}"'.format
-        return self._build(json.dumps(self.pre_tokenizer).replace(scheme("first"), scheme("never")))
+        return self._build(json.dumps(self._cutter).replace(scheme("first"), scheme("never")))
 
     def _step_names(self) -> list[str]:
         steps = [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]

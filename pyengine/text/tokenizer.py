@@ -3,6 +3,8 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from itertools import repeat
 
 from pyengine.text.added import AddedTokens
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
@@ -31,6 +33,7 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
         self._words = WordEncoder(vocabulary)
+        self._shown = cache(partial(_shown, vocabulary))
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         self._marked = {vocabulary.tokens[token]: token for token in marked}
@@ -72,32 +75,18 @@ class Tokenizer:
                     tokens.append(piece)
                     continue
                 _check_is_unicode(piece)
-                for word in self.vocabulary.splitting.words(piece, first=not tokens):
-                    tokens += self._words.encode(word)
+                tokens += self._words.encode(self.vocabulary.splitting.cut(piece, first=not tokens))
         return tokens
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Control tokens are left out, unless `special` asks for them."""
-        tokens = map(self._checked, ids)
-        data = b"".join(self.token_bytes(t) for t in tokens if special or not self.is_control(t))
+        data = b"".join(map(self._shown, map(operator.index, ids), repeat(special)))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
-        spelling, kind = self.vocabulary.tokens[token], self.vocabulary.kinds[token]
-        if kind == Kind.BYTE:
-            return bytes.fromhex(spelling[3:-1])
-        if kind in _SILENT:
-            return spelling.encode()
-        if not self.vocabulary.splitting.byte_level:
-            return spelling.replace(SPACE, " ").encode()
-        if kind == Kind.USER_DEFINED:
-            return spelling.encode()
-        try:
-            return spelling.translate(LETTER_TO_BYTE).encode("latin-1")
-        except UnicodeEncodeError:  # an added token that its file calls normal
-            return spelling.encode()
+        return _bytes_of(self.vocabulary, token)
 
     def is_control(self, token: int) -> bool:
         """Whether a token stands for no text: a control token, the unknown one, or padding."""
@@ -106,11 +95,6 @@ class Tokenizer:
     def token_id(self, spelling: str) -> int | None:
         """The token that the vocabulary spells this way, if there is one."""
         return self.controls.ids.get(spelling, self._words.ids.get(spelling))
-
-    def _checked(self, token: int) -> int:
-        if not 0 <= operator.index(token) < self.size:
-            raise ValueError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
-        return int(token)
 
     def _find_spelled_ends(self) -> frozenset[int]:
         found = {end: self._marked.get(end, self._words.ids.get(end)) for end in _ENDS}
@@ -125,8 +109,36 @@ class Tokenizer:
             found = self.encode_parts(self.controls.split(end)) if isinstance(end, str) else [end]
             if len(found) != 1:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
-            tokens.add(self._checked(found[0]))
+            tokens.add(_checked(self.vocabulary, operator.index(found[0])))
         return frozenset(tokens)
+
+
+def _checked(vocabulary: Vocabulary, token: int) -> int:
+    size = len(vocabulary.tokens)
+    if not 0 <= token < size:
+        raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
+    return token
+
+
+def _shown(vocabulary: Vocabulary, token: int, special: bool) -> bytes:
+    silent = vocabulary.kinds[_checked(vocabulary, token)] in _SILENT
+    return b"" if silent and not special else _bytes_of(vocabulary, token)
+
+
+def _bytes_of(vocabulary: Vocabulary, token: int) -> bytes:
+    spelling, kind = vocabulary.tokens[token], vocabulary.kinds[token]
+    if kind == Kind.BYTE:
+        return bytes.fromhex(spelling[3:-1])
+    if kind in _SILENT:
+        return spelling.encode()
+    if not vocabulary.splitting.byte_level:
+        return spelling.replace(SPACE, " ").encode()
+    if kind == Kind.USER_DEFINED:
+        return spelling.encode()
+    try:
+        return spelling.translate(LETTER_TO_BYTE).encode("latin-1")
+    except UnicodeEncodeError:  # an added token that its file calls normal
+        return spelling.encode()
 
 
 def _check_is_unicode(text: str) -> None:

@@ -7,16 +7,13 @@ Looking pairs up as they occur needs only the tokens' ids and the merges' ranks.
 
 import logging
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
-from heapq import heapify, heappop, heappush
 from itertools import compress, count
 from typing import Any
 
-import numpy as np
-
-from pyengine.text.splitting import SPACE
+from pyengine.text.merging import Merger
+from pyengine.text.splitting import BYTE_LETTERS, SPACE
 from pyengine.text.vocabulary import Kind, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -26,44 +23,6 @@ _LONG_WORD = 128
 _IS_TEXT = bytes(kind in (Kind.NORMAL, Kind.USER_DEFINED) for kind in range(256))
 
 
-def join_pairs(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
-    """Byte-pair encoding: join the neighbours of lowest rank, leftmost first, while any has one."""
-    parts = [*word, ""]  # each part is kept at the index of its first character
-    previous = list(range(-1, len(word)))
-    queue = [
-        (order, start, start + 2)
-        for start in range(len(word) - 1)
-        if (order := rank(word[start], word[start + 1])) is not None
-    ]
-    heapify(queue)
-    while queue:
-        _, start, end = heappop(queue)
-        middle = start + len(parts[start])
-        if not start < middle < end or middle + len(parts[middle]) != end:
-            continue  # one of the two has been joined to something else since
-        parts[start], parts[middle], previous[end] = word[start:end], "", start
-        for left, right in (previous[start], start), (start, end):
-            if left >= 0 and parts[right]:
-                order = rank(parts[left], parts[right])
-                if order is not None:
-                    heappush(queue, (order, left, right + len(parts[right])))
-    return [part for part in parts if part]
-
-
-class _Ranks:
-    """The position of each merge, found by its 64-bit hash: a tenth of a dictionary's memory."""
-
-    def __init__(self, merges: Sequence[str]) -> None:
-        hashes = np.fromiter(map(hash, merges), np.int64, len(merges))
-        order = np.argsort(hashes)
-        self._hashes, self._ranks = hashes[order].data, order.astype(np.int32).data
-
-    def get(self, merge: str) -> int | None:
-        wanted = hash(merge)
-        at = bisect_left(self._hashes, wanted)
-        return self._ranks[at] if at < len(self._hashes) and self._hashes[at] == wanted else None
-
-
 class WordEncoder:
     """Encodes words as ordinary tokens: no word becomes a control token, however it is spelled."""
 
@@ -71,7 +30,7 @@ class WordEncoder:
         self._vocabulary = vocabulary
         tokens = vocabulary.tokens
         self.ids = dict(compress(zip(tokens, count()), vocabulary.kinds.translate(_IS_TEXT)))
-        self._merges = _Ranks(vocabulary.merges or ())
+        self._merger = Merger(self.ids, vocabulary.merges, vocabulary.scores)
         self._bytes = {tokens[token]: token for token in vocabulary.ids_of(Kind.BYTE)}
         self._cache: dict[str, list[int]] = {}
 
@@ -80,20 +39,23 @@ class WordEncoder:
         for token in tokens:
             self.ids.pop(self._vocabulary.tokens[token], None)
 
-    def encode(self, word: str) -> list[int]:
-        if len(word) > _LONG_WORD:
-            pieces = [word] if self._vocabulary.whole_words else self._seams.split(word)
-            return [token for piece in pieces for token in self._encode_cached(piece)]
-        return self._encode_cached(word)
+    def encode(self, words: Iterable[str]) -> list[int]:
+        """The tokens of the words that `Splitting.cut` gives."""
+        tokens: list[int] = []
+        for word in words:
+            tokens += self._cache.get(word) or self._encode_new(word)
+        return tokens
 
-    def _encode_cached(self, word: str) -> list[int]:
-        tokens = self._cache.get(word)
-        if tokens is None:
-            tokens = self._look_up(self._cut(word))
-            if len(self._cache) >= _CACHED_WORDS:
-                self._cache.clear()
-            if len(word) <= _LONG_WORD:
-                self._cache[word] = tokens
+    def _encode_new(self, word: str) -> list[int]:
+        vocabulary, long = self._vocabulary, len(word) > _LONG_WORD
+        by_seams = long and not (vocabulary.whole_words or vocabulary.splitting.byte_level)
+        if by_seams and len(pieces := self._seams.split(word)) > 1:
+            return self.encode(pieces)
+        tokens = self._look_up(self._cut(vocabulary.splitting.spelled(word)))
+        if len(self._cache) >= _CACHED_WORDS:
+            self._cache.clear()
+        if not long:
+            self._cache[word] = tokens
         return tokens
 
     @cached_property
@@ -109,18 +71,9 @@ class WordEncoder:
         line_breaks = vocabulary.whole_line_breaks and word.startswith("\n")
         if (vocabulary.whole_words or line_breaks) and word in self.ids:
             return [word]
-        if vocabulary.splitting.byte_level:
+        if vocabulary.splitting.byte_level and not self._letters.issuperset(word):
             word = self._without_missing_bytes(word)
-        return join_pairs(word, self._rank)
-
-    def _rank(self, left: str, right: str) -> float | None:
-        token = self.ids.get(left + right)
-        if token is None:
-            return None
-        if self._vocabulary.merges is not None:
-            return self._merges.get(f"{left} {right}")
-        scores = self._vocabulary.scores
-        return token if scores is None else -scores[token]
+        return self._merger.parts(word)
 
     @cached_property
     def _unigram(self) -> Any:
@@ -129,6 +82,10 @@ class WordEncoder:
         scores = self._vocabulary.scores or ()
         pieces = [(piece, float(scores[token])) for piece, token in self.ids.items()]
         return Unigram([("", 0.0), *pieces], 0, False)
+
+    @cached_property
+    def _letters(self) -> frozenset[str]:
+        return frozenset(filter(self.ids.__contains__, BYTE_LETTERS))
 
     def _without_missing_bytes(self, word: str) -> str:
         """A few byte-level vocabularies lack rare bytes, which transformers leaves out too."""
@@ -140,8 +97,8 @@ class WordEncoder:
     def _look_up(self, parts: list[str]) -> list[int]:
         tokens: list[int] = []
         for part in parts:
-            if part in self.ids:
-                tokens.append(self.ids[part])
+            if (token := self.ids.get(part)) is not None:
+                tokens.append(token)
                 continue
             spelled = [self._bytes.get(f"<0x{byte:02X}>", -1) for byte in part.encode()]
             unknown = self._vocabulary.roles.get("unk")

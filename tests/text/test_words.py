@@ -3,7 +3,7 @@ import random
 
 from support.vocabularies import byte_level_metadata, sentencepiece_metadata, spelled, tokenizer_of
 
-from pyengine.text.words import join_pairs
+from pyengine.text.merging import Merger
 
 
 def joined_slowly(word, ranks):
@@ -17,14 +17,21 @@ def joined_slowly(word, ranks):
 def test_joining_equals_the_textbook_algorithm():
     chance = random.Random(0)
     for _ in range(300):
-        symbols, ranks = list("abc"), {}
-        for _ in range(14):
+        symbols, ranks, merges = list("aé😀"), {}, []
+        for rank in range(14):
             pair = chance.choice(symbols), chance.choice(symbols)
-            ranks[pair] = chance.randrange(10)
+            ranks.setdefault(pair, rank)
+            merges.append(" ".join(pair))
             symbols.append("".join(pair))
-        word = "".join(chance.choices("abc", k=chance.randrange(40)))
-        found = join_pairs(word, lambda left, right, ranks=ranks: ranks.get((left, right)))
-        assert found == joined_slowly(word, ranks)
+        word = "".join(chance.choices("aé😀", k=chance.randrange(40)))
+        ids = dict(zip(symbols, itertools.count()))
+        assert Merger(ids, merges, None).parts(word) == joined_slowly(word, ranks)
+
+        scores = [chance.randrange(4) for _ in symbols]
+        pairs = [pair for pair in itertools.product(ids, ids) if "".join(pair) in ids]
+        for given, order in (scores, [-score for score in scores]), (None, range(len(symbols))):
+            ranks = {pair: order[ids["".join(pair)]] for pair in pairs}
+            assert Merger(ids, None, given).parts(word) == joined_slowly(word, ranks)
 
 
 def test_a_long_text_is_not_cut_where_a_token_spans_a_space():

@@ -1,0 +1,99 @@
+"""Byte-pair encoding of one word: the inner loop of tokenizing new text."""
+
+from libc.stdint cimport uint64_t
+from libcpp.queue cimport priority_queue
+from libcpp.utility cimport pair
+from libcpp.vector cimport vector
+
+ctypedef pair[Py_ssize_t, Py_ssize_t] Span
+# The queue gives its greatest first: the highest score, then the leftmost, by its negated start.
+ctypedef pair[double, Span] Candidate
+
+# Python seeds its hashes at random, so no file can be written to make these collide.
+cdef uint64_t _SEED = <uint64_t><Py_ssize_t>hash("merges")
+
+
+cdef inline uint64_t _mixed(uint64_t state, Py_UCS4 character) noexcept:
+    state = (state ^ <uint64_t>character) * 0x9E3779B97F4A7C15ULL
+    return state ^ state >> 32
+
+
+cdef inline uint64_t _hashed(uint64_t state, str text, Py_ssize_t start, Py_ssize_t end):
+    cdef Py_ssize_t i
+    for i in range(start, end):
+        state = _mixed(state, text[i])
+    return state
+
+
+cdef class Merger:
+    cdef dict ids
+    cdef object scores
+    # Each merge is known by its 64-bit hash alone, in a sixth of a dictionary's memory.
+    cdef vector[uint64_t] hashes  # by rank
+    cdef vector[int] ranks  # an open-addressed table, in which -1 is free
+
+    def __init__(self, dict ids not None, merges, scores):
+        self.ids, self.scores = ids, scores
+        if merges is None:
+            return
+        self.hashes.reserve(len(merges))
+        for merge in merges:
+            self.hashes.push_back(_hashed(_SEED, merge, 0, len(merge)))
+        self.ranks.assign(2 << len(merges).bit_length(), -1)
+        cdef int rank
+        for rank in reversed(range(<int>self.hashes.size())):  # of two alike, the first counts
+            self.ranks[self.slot(self.hashes[rank])] = rank
+
+    cdef size_t slot(self, uint64_t wanted) noexcept:
+        cdef size_t mask = self.ranks.size() - 1, at = wanted & mask
+        while self.ranks[at] >= 0 and self.hashes[self.ranks[at]] != wanted:
+            at = (at + 1) & mask
+        return at
+
+    cdef int offer(
+        self,
+        priority_queue[Candidate] &queue,
+        str word,
+        Py_ssize_t start,
+        Py_ssize_t middle,
+        Py_ssize_t end,
+    ) except -1:
+        """Queue two neighbours, if they may be joined."""
+        cdef uint64_t left
+        cdef double score = 0
+        if not self.ranks.empty():
+            left = _mixed(_hashed(_SEED, word, start, middle), " ")
+            score = -self.ranks[self.slot(_hashed(left, word, middle, end))]
+            if score > 0:
+                return 0
+        token = self.ids.get(word[start:end])
+        if token is None:
+            return 0
+        if self.ranks.empty():
+            score = -token if self.scores is None else self.scores[token]
+        queue.push(Candidate(score, Span(-start, end)))
+        return 0
+
+    def parts(self, str word not None):
+        cdef Py_ssize_t size = len(word), start, middle, end
+        # Where the part at each index ends, or 0 inside a part; and where the one before starts.
+        cdef vector[Py_ssize_t] ends, previous
+        cdef priority_queue[Candidate] queue
+        ends.resize(size + 1)
+        previous.resize(size + 1)
+        for start in range(size):
+            ends[start], previous[start + 1] = start + 1, start
+            if start:
+                self.offer(queue, word, start - 1, start, start + 1)
+        while not queue.empty():
+            start, end = -queue.top().second.first, queue.top().second.second
+            queue.pop()
+            middle = ends[start]
+            if not middle or ends[middle] != end:
+                continue  # one of the two has been joined to something else since
+            ends[start], ends[middle], previous[end] = end, 0, start
+            if start:
+                self.offer(queue, word, previous[start], start, end)
+            if end < size:
+                self.offer(queue, word, start, end, ends[end])
+        return [word[start:ends[start]] for start in range(size) if ends[start]]
