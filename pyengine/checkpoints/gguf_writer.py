@@ -57,7 +57,10 @@ def pack(value: Any) -> tuple[int, bytes]:
 
 
 def pack_strings(strings: Iterable[str]) -> bytes:
-    return b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, strings)])
+    texts = list(map(str.encode, strings))
+    parts = 2 * texts
+    parts[::2], parts[1::2] = map(struct.Struct("<Q").pack, map(len, texts)), texts
+    return b"".join(parts)
 
 
 def typed(value: Any) -> NDArray[Any]:

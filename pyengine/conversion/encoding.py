@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +19,6 @@ from pyengine.checkpoints.tensor import Bytes
 from pyengine.conversion.recipes import matrix_types, recipe_named
 from pyengine.errors import ModelFileError
 from pyengine.native.quantize import SOURCE_TYPES, encode
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +56,9 @@ class Recoding(NamedTuple):
 
     def slabs(self) -> Iterator[Recoding]:
         name, dtype, size = self.source.name, self.source.dtype, self.source.size
+        if 0 < size <= SLAB_VALUES and self.source.mapped:
+            yield self
+            return
         data = self.source.data
         for start in range(0, size, SLAB_VALUES):
             shape = (min(SLAB_VALUES, size - start),)
@@ -66,8 +67,12 @@ class Recoding(NamedTuple):
 
 
 def require_finite(tensor: Tensor) -> None:
-    exponent = INFINITY_BITS.get(tensor.dtype)
-    if exponent and (tensor.items() & exponent).max() == exponent:
+    """As signed integers the positive floats come last, and as unsigned ones the negative."""
+    if not (infinity := INFINITY_BITS.get(tensor.dtype)):
+        return
+    bits = tensor.items()
+    sign = 1 << 8 * bits.itemsize - 1
+    if bits.view(f"i{bits.itemsize}").max() >= infinity or bits.max() >= sign | infinity:
         raise FloatingPointError("a weight is NaN or infinite")
 
 
@@ -85,8 +90,6 @@ def encoded_slabs(recodings: Sequence[Recoding], threads: int) -> Generator[Byte
     The threads are Python's and end with the iteration. OpenMP's would outlive it, and would
     hang a forked child.
     """
-    from concurrent.futures import ThreadPoolExecutor
-
     if twice := sum(recoding.requantizes for recoding in recodings):
         log.warning(
             "%d tensors are quantized already and lose precision again. "

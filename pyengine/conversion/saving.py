@@ -19,7 +19,6 @@ from pyengine.conversion.output import (
 )
 from pyengine.conversion.recipes import recipe_named
 from pyengine.conversion.to_gguf import gguf_layout
-from pyengine.conversion.to_hub import hub_layout
 from pyengine.native.threads import default_threads
 from pyengine.text import EndTokens, Tokenizer, load_tokenizer
 
@@ -89,8 +88,12 @@ def save(
         templates = {"default": chat_template}
         tokenizer.vocabulary = replace(tokenizer.vocabulary, templates=templates)
     path = destination(out, checkpoint)
-    lay_out = hub_layout if path.suffix.lower() == ".safetensors" else gguf_layout
-    layout = lay_out(network, tokenizer, checkpoint, recipe)
+    if path.suffix.lower() == ".safetensors":
+        from pyengine.conversion.to_hub import hub_layout
+
+        layout = hub_layout(network, tokenizer, checkpoint, recipe)
+    else:
+        layout = gguf_layout(network, tokenizer, checkpoint, recipe)
     companions = new_companions(path.parent, layout.companions)
     if network.assumed:
         guesses = ", ".join(sorted(network.assumed))
