@@ -1,9 +1,10 @@
 """Nemotron-4 and Minitron: StableLM's attention, and a squared ReLU with no gate."""
 
-from pyengine.architectures.families import gpt2, stablelm
+from pyengine.architectures.families import stablelm
+from pyengine.architectures.layer_norm import UngatedDecoder
 
 
-class Model(gpt2.UngatedDecoder):
+class Model(UngatedDecoder):
     default_activation = "relu2"
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.families import gpt2
+from pyengine.architectures.layer_norm import LayerNormDecoder, LayerNormTranslation
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.translation import BIASES
 from pyengine.errors import UnsupportedModelError
@@ -11,7 +11,7 @@ from pyengine.errors import UnsupportedModelError
 REFUSED = dict.fromkeys(["qk_layernorm", "use_parallel_residual"], (False,))
 
 
-class Model(gpt2.LayerNormDecoder):
+class Model(LayerNormDecoder):
     def configure(self) -> None:
         if self.hub_order:
             return
@@ -24,7 +24,7 @@ class Model(gpt2.LayerNormDecoder):
         Settings(found).refuse(REFUSED)
 
 
-class PartialRope(gpt2.LayerNormTranslation):
+class PartialRope(LayerNormTranslation):
     """A config that must state rope's share of a head, since its default is not the whole."""
 
     def config(self, model: Decoder) -> dict[str, Any]:
