@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack, overload
 from pyengine.architectures import LoraSource
 from pyengine.checkpoints import Checkpoint, Source
 from pyengine.native.graph import Floats
-from pyengine.runtime import embedding, loading, scoring
+from pyengine.runtime import loading
 from pyengine.runtime.blueprint import Blueprint, KvType
 from pyengine.runtime.calls import Calls, TextOrTokens
 from pyengine.runtime.engine import engine
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
     from pyengine.conversion import Progress
+    from pyengine.runtime.scoring import Score, Text
 
 log = logging.getLogger(__name__)
 
@@ -108,13 +109,7 @@ def load(
         )
         calls = Calls(*running, words, template, recommended_options(checkpoint))
         model = Model(blueprint, calls, files.pop_all(), chat_template)
-    tensors = blueprint.network.tensors.values()
-    size, seconds = sum(tensor.nbytes for tensor in tensors) / 1e6, perf_counter() - started
-    log.info(
-        "Loaded %s: %d tensors, %.0f MB, in %.2f s", checkpoint.name, len(tensors), size, seconds
-    )
-    for note in model.info.notes:
-        log.info("%s", note)
+    _log_loaded(model.info, blueprint, perf_counter() - started)
     return model
 
 
@@ -218,12 +213,14 @@ class Model:
 
     def score(
         self,
-        text: scoring.Text,
+        text: Text,
         *,
-        context: scoring.Text | None = None,
+        context: Text | None = None,
         against: Model | None = None,
-    ) -> scoring.Score:
+    ) -> Score:
         """Each token's log-probability and the perplexity; with `against`, also the mean KL."""
+        from pyengine.runtime import scoring
+
         self._calls.refuse_hopeless([context, text])
         other = (against._calls.run, against._calls.tokenizer) if against else None
         return scoring.score(self._calls.run, self._calls.tokenizer, text, context, other)
@@ -255,6 +252,8 @@ class Model:
         calibrate: bool = True,
     ) -> dict[str, float] | list[dict[str, float]]:
         """The probability of each label for a text, or for each of several."""
+        from pyengine.runtime import scoring
+
         calls = self._calls
         return scoring.classify(
             calls.run,
@@ -267,9 +266,11 @@ class Model:
         )
 
     def embed(
-        self, texts: str | Sequence[scoring.Text], *, pooling: Literal["mean", "last"] | None = None
+        self, texts: str | Sequence[Text], *, pooling: Literal["mean", "last"] | None = None
     ) -> Floats:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
+        from pyengine.runtime import embedding
+
         blueprint, calls = self._parts()
         network = blueprint.network
         texts = calls.within_reach(texts)
@@ -320,6 +321,14 @@ class Model:
         if (loaded := self._loaded) is None:
             raise ValueError(CLOSED)
         return loaded
+
+
+def _log_loaded(info: ModelInfo, blueprint: Blueprint, seconds: float) -> None:
+    tensors = blueprint.network.tensors.values()
+    size = sum(tensor.nbytes for tensor in tensors) / 1e6
+    log.info("Loaded %s: %d tensors, %.0f MB, in %.2f s", info.name, len(tensors), size, seconds)
+    for note in info.notes:
+        log.info("%s", note)
 
 
 def _many(items: Iterable[T]) -> Iterable[T]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -25,19 +24,23 @@ class LowRank(NamedTuple):
     up: Tensor
 
 
-@dataclass
 class Ledger:
     """Hands out tensors. A faulty one gets a stand-in, so that `settle` can name them all."""
 
-    tensors: Mapping[str, Tensor]
-    adapter: Mapping[str, LowRank]
-    promised: set[str]  # tensors that count as present, so that their absence is a fault
-    spelling: Callable[[str], str]  # a tensor's name in the user's file
-    used: set[str] = field(default_factory=set)
-    skipped: set[str] = field(default_factory=set)
-    adaptable: set[str] = field(default_factory=set)
-    missing: list[str] = field(default_factory=list)
-    misshapen: list[str] = field(default_factory=list)
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        adapter: Mapping[str, LowRank],
+        promised: set[str],  # tensors that count as present, so that their absence is a fault
+        spelling: Callable[[str], str],  # a tensor's name in the user's file
+    ) -> None:
+        self.tensors, self.adapter = tensors, adapter
+        self.promised, self.spelling = promised, spelling
+        self.used: set[str] = set()
+        self.skipped: set[str] = set()
+        self.adaptable: set[str] = set()
+        self.missing: list[str] = []
+        self.misshapen: list[str] = []
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor, known = self.tensors.get(name), name in self.used
@@ -66,13 +69,11 @@ class Ledger:
         )
 
 
-@dataclass(frozen=True)
 class Parameters:
     """The tensors of the whole model, or of one layer, by their GGUF names."""
 
-    ledger: Ledger
-    prefix: str = ""
-    index: int = 0
+    def __init__(self, ledger: Ledger, prefix: str = "", index: int = 0) -> None:
+        self.ledger, self.prefix, self.index = ledger, prefix, index
 
     def layer(self, index: int) -> Parameters:
         return Parameters(self.ledger, f"blk.{index}.", index)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,14 +20,15 @@ MAX_POSITIONS = 2**31 - 1
 Choice = TypeVar("Choice")
 
 
-@dataclass(frozen=True)
 class Settings:
     """The keys under `prefix`. A key without a default is required; null counts as absent."""
 
-    values: Mapping[str, Any]
-    prefix: str = ""
-    overridden: Collection[str] = ()  # the caller set these, so a fault is not the file's
-    read: dict[str, Any] = field(default_factory=dict, init=False)
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", overridden: Collection[str] = ()
+    ) -> None:
+        self.values, self.prefix = values, prefix
+        self.overridden = overridden  # the caller set these, so a fault is not the file's
+        self.read: dict[str, Any] = {}
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)
@@ -92,7 +92,7 @@ class Settings:
         return value
 
     def over(self, defaults: Mapping[str, Any]) -> Settings:
-        return replace(self, values={**defaults, **self.values})
+        return Settings({**defaults, **self.values}, self.prefix, self.overridden)
 
     def refuse(self, features: Mapping[str, Sequence[Any]]) -> None:
         """Refuse what is not built: each key must be absent or have one of its harmless values."""

@@ -1,6 +1,8 @@
 """The `pyengine` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -48,8 +50,15 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _spare_collections() -> None:
+    """Imports make many objects and no garbage. Searching them is a tenth of a short command."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
+    _spare_collections()
     sys.stderr = sys.stderr or io.StringIO()  # it is None under 2>&-
     if sys.stdout is None:
         terminal.complain("standard output is closed")

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from pyengine.errors import ModelFileError
 from pyengine.runtime.blueprint import Blueprint
-from pyengine.runtime.draft_model import DraftModel
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.memory import combined, fitting_context, parse_limit
 from pyengine.runtime.scheduler import Scheduler
@@ -20,6 +19,8 @@ from pyengine.text.vocabulary import Kind
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from pyengine.runtime.draft_model import DraftModel
 
 PREFIX_BUDGET = 256_000_000  # beside the latest conversation, where no memory_limit decides
 
@@ -66,7 +67,11 @@ def start(
         store = PrefixStore(Path(cache_dir).expanduser(), model.identity(), model.plan.layout)
     budget = PREFIX_BUDGET if memory_limit is None else state_limit
     scheduler = model.scheduler_type(model.build(), state_limit, budget, store)
-    drafts = DraftModel(draft.build(), draft.context_length, draft_limit) if draft else None
+    drafts = None
+    if draft:
+        from pyengine.runtime.draft_model import DraftModel
+
+        drafts = DraftModel(draft.build(), draft.context_length, draft_limit)
     return model.info(length, needs(length)), scheduler, drafts
 
 

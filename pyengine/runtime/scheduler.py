@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, TypeAlias
@@ -35,13 +34,11 @@ ROWS_BESIDE_STREAMS = 32  # of prefill, in a step that streams are waiting for
 _STEPS_PER_CHECK = 16  # of the model's files, which are also checked at each request's two ends
 
 
-@dataclass(eq=False, slots=True)
 class Running:
-    request: Request
-    state: State
-    prompt: Tokens
-    resumed: int  # how much of the prompt was cached
-    marks: set[int]  # lengths at which to keep its state for others
+    def __init__(self, request: Request, state: State, prompt: Tokens, marks: set[int]) -> None:
+        self.request, self.state, self.prompt = request, state, prompt
+        self.resumed = state.length  # how much of the prompt was cached
+        self.marks = marks  # lengths at which to keep its state for others
 
     @property
     def backlog(self) -> int:
@@ -175,7 +172,7 @@ class Scheduler:
             if seen_before >= state.length + WORTH_SHARING:  # two prompts part here; more may
                 marks.add(seen_before)
         request.start(state.length)
-        self._running.append(Running(request, state, prompt, state.length, marks))
+        self._running.append(Running(request, state, prompt, marks))
         return True
 
     def _follows_another(self, tokens: Tokens, cached: int) -> bool:
