@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import math
 import os
 import tarfile
 import tempfile
@@ -19,6 +20,7 @@ from pyengine.errors import ModelFileError
 MOST_EXPANSION, SPARE_BYTES = 100, 2**26
 COPIED_AT_ONCE = 2**20
 MOST_TAR_PADDING = 2**20
+MOST_TAR_HEADER_BYTES, MOST_TAR_ATTRIBUTES = 2**13, 64
 LONGEST_LINE = 256
 ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
 
@@ -26,12 +28,14 @@ ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
 class RegionReader(io.RawIOBase):
     """A region as a file object, which never allocates more than the region holds."""
 
-    def __init__(self, region: Region) -> None:
-        self._view, self._position = region.view(), 0
+    def __init__(self, region: Region, longest_read: float) -> None:
+        self._view, self._position, self._longest_read = region.view(), 0, longest_read
         self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:
         chunk = bytes(self._view[self._position : None if size < 0 else self._position + size])
+        if len(chunk) > self._longest_read:
+            raise ValueError(f"it has a header of more than {self._longest_read:,} bytes")
         self._position += len(chunk)
         self.ran_out = len(chunk) < size
         return chunk
@@ -53,9 +57,11 @@ class RegionReader(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def reading(region: Region, *errors: type[Exception]) -> Iterator[IO[bytes]]:
+def reading(
+    region: Region, *errors: type[Exception], longest_read: float = math.inf
+) -> Iterator[IO[bytes]]:
     """`parsing`, for a library that wants a file object. Tells a cut file from a damaged one."""
-    stream = RegionReader(region)
+    stream = RegionReader(region, longest_read)
     with parsing(region.name, *errors):
         try:
             yield cast(IO[bytes], stream)
@@ -86,6 +92,8 @@ def zip_members(region: Region) -> dict[str, Region]:
                     f"{entry.filename} has a compression method other than deflate"
                 )
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            if region.size < region.file.size:  # the expansions of the two would multiply
+                raise region.damaged("it is compressed inside another archive")
             return zip_members(stored_copy(region, archive))
     return dict(
         member(region, entry.filename, data_offset(region, entry), entry.file_size)
@@ -106,8 +114,15 @@ def tar_members(region: Region) -> dict[str, Region]:
     if region.starts_with(b"\x1f\x8b"):
         region = gunzipped(region)
     members = {}
-    with reading(region, tarfile.TarError) as stream, tarfile.TarFile(fileobj=stream) as archive:
+    # tarfile reads only headers. It takes quadratic time over a long one, follows a negative size
+    # round in circles, and copies the archive's attributes into each member.
+    with (
+        reading(region, tarfile.TarError, longest_read=MOST_TAR_HEADER_BYTES) as stream,
+        tarfile.TarFile(fileobj=stream) as archive,
+    ):
         for entry in archive:
+            if archive.offset < entry.offset_data or len(archive.pax_headers) > MOST_TAR_ATTRIBUTES:
+                raise region.damaged(f"the header of {entry.name} is impossible")
             require_inside(region.name, entry.name)
             if entry.isfile() and not entry.issparse():
                 name, content = member(region, entry.name, entry.offset_data, entry.size)

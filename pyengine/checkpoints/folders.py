@@ -1,5 +1,6 @@
 """Models on disk: which file of a folder holds the weights, and what belongs with it."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -92,13 +93,14 @@ def read_weight_map(index: Path) -> dict[str, str]:
             require_inside(str(index), shard)
     if not weight_map:
         raise damaged(str(index), "it lists no tensors")
-    return weight_map
+    # Under many spellings, one shard would be read many times.
+    return {name: str(PurePosixPath(shard)) for name, shard in weight_map.items()}
 
 
 def read_shards(index: Path) -> Checkpoint:
     weight_map = read_weight_map(index)
     names = sorted(set(weight_map.values()))
-    if missing := [name for name in names if not (index.parent / name).is_file()]:
+    if missing := [name for name in names if not is_file(index.parent / name)]:
         raise ModelFileError(f"{index.parent} is incomplete: it lacks {', '.join(missing)}.")
     shards = {name: read_weights(index.parent / name) for name in names}
     if absent := [name for name, shard in weight_map.items() if name not in shards[shard].tensors]:
@@ -125,4 +127,9 @@ def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
 def read_companion(folder: Path, name: str) -> bytes | None:
     require_inside(str(folder), name)
     path = folder / name
-    return path.read_bytes() if path.is_file() else None
+    return path.read_bytes() if is_file(path) else None
+
+
+def is_file(path: Path) -> bool:
+    """For a name that a file states: `Path.is_file` raises if it is too long."""
+    return os.path.isfile(path)  # noqa: PTH113

@@ -98,7 +98,7 @@ class Header(Cursor):
             return self.string()
         if kind != ARRAY:
             raise self.region.damaged(f"{self.what} has the unknown type {kind}")
-        if depth > MOST_DIMENSIONS:
+        if depth == MOST_DIMENSIONS:
             raise self.region.damaged(f"{self.what} nests arrays too deeply")
         kind, count = self.field("I"), self.count(self.items_left, "items")
         self.items_left -= count

@@ -33,10 +33,10 @@ MODULES = (
 )
 HUB_MODULES = {name: (llama, gpt2) for llama, gpt2, *names in MODULES for name in names}
 NAME = re.compile(
-    r"(?:model\.)?(?:module\.)*(?:language_model\.)?(?:(?:de|en)coder\.)?"
+    r"(?:model\.)?(?:module\.){0,8}(?:language_model\.)?(?:(?:de|en)coder\.)?"
     r"(?P<layers>layers\.(?:(?P<layer>\d+)\.)?)?(?P<module>.+)[._](?P<kind>weight|bias)"
 )
-MOST_LAYERS = 4096
+MOST_LAYERS = 512
 TOKENIZER_SETTINGS = {
     "tokenizer.model": "model",
     "vocab.json": "vocab_file",

@@ -39,7 +39,7 @@ def merge_ranks(
         )
         return {name: tensor.renamed(name) for name, tensor in named}
     merged: dict[str, Tensor] = {}
-    layers = 0
+    layers, glu = 0, str(config.get("activation")).endswith("glu")
     for stage in stages(source, config, ranks):
         numbers = [int(layer[0]) for name in stage[0] if (layer := LAYER.search(name))]
         shift = layers - min(numbers, default=0)  # a stage may count from 0 again
@@ -49,7 +49,7 @@ def merge_ranks(
                 layer = LAYER.search(name)
                 renamed = LAYER.sub(str(int(layer[0]) + shift), name, 1) if layer else name
                 separate_up = "_4h." in name and name.replace("_4h.", "_4h_2.") in stage[0]
-                gated = str(config.get("activation")).endswith("glu") and not separate_up
+                gated = glu and not separate_up
                 merged[renamed] = merge_slices(renamed, [rank[name] for rank in stage], gated)
     return merged
 

@@ -23,10 +23,19 @@ WEIGHTS = "model_weights.ckpt"
 SHARD_FOLDERS = ("model_weights/", "weights/")
 MOST_CONFIG_BYTES = 2**22
 NODE_BYTES = 16  # what a key or value counts for, beside its text
+LONGEST_INTEGER = 20
 
 
 class ConfigLoader(yaml.SafeLoader):
     """PyYAML takes 1e-6 for a string, and NeMo takes it for a number."""
+
+    nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Parsing is slow, so stop at the limit and not at the end."""
+        self.nodes += 1
+        require_room(MOST_CONFIG_BYTES - NODE_BYTES * self.nodes)
+        return super().compose_node(parent, index)
 
     def construct_document(self, node: yaml.Node) -> Any:
         """Aliases of aliases can double a document at each line, so measure it written out."""
@@ -37,10 +46,17 @@ class ConfigLoader(yaml.SafeLoader):
                 pending += chain.from_iterable(part.value)
             elif isinstance(part, yaml.SequenceNode):
                 pending += part.value
+            elif part.tag.endswith(":int") and len(part.value) > LONGEST_INTEGER:
+                # Long ones take quadratic time: in base 60, or as keys whose hashes collide.
+                raise ValueError(f"it has an integer of more than {LONGEST_INTEGER} characters")
             room -= len(part.value) + NODE_BYTES
-            if room < 0:
-                raise ValueError("it holds too much for a configuration, counting its aliases")
+            require_room(room)
         return super().construct_document(node)
+
+
+def require_room(room: int) -> None:
+    if room < 0:
+        raise ValueError("it holds too much for a configuration, counting its aliases")
 
 
 ConfigLoader.add_implicit_resolver(

@@ -1,10 +1,9 @@
 """Megatron's two sharded forms of weights: zarr, and torch.distributed.checkpoint."""
 
-import itertools
 import math
 import re
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ ALLOWED = re.compile(
 ZARR_TYPES = {np.dtype(type_.numpy).str: name for name, type_ in DTYPES.items() if type_.numpy} | {
     "bfloat16": "BF16"
 }
-MOST_CHUNKS = 2**16  # of one tensor
+MOST_OMITTED_CHUNKS = 2**16  # of all tensors together
 
 
 def read_sharded(source: str, members: Mapping[str, Region]) -> dict[str, Tensor]:
@@ -44,36 +43,54 @@ def read_sharded(source: str, members: Mapping[str, Region]) -> dict[str, Tensor
                 f"{source} is sharded by {backend}, not zarr or torch_dist."
             )
     names = [name.removesuffix("/.zarray") for name in members if name.endswith("/.zarray")]
-    return {name: read_zarr(source, name, members) for name in names if "_extra_state" not in name}
+    reader = ZarrReader(source, members)
+    return {name: reader.tensor(name) for name in names if "_extra_state" not in name}
 
 
-def read_zarr(source: str, name: str, members: Mapping[str, Region]) -> Tensor:
-    description = members[f"{name}/.zarray"]
-    array = json_object(description.name, bytes(description.view()))
-    with parsing(description.name):
-        dtype = zarr_dtype(source, name, array)
-        shape, chunk = naturals(array["shape"]), naturals(array["chunks"])
-        axes = [range(0, size, step) for size, step in zip(shape, chunk, strict=True)]
-        if math.prod(map(len, axes)) > MOST_CHUNKS:
-            raise ValueError(f"it claims more than {MOST_CHUNKS:,} chunks")
+class ZarrReader:
+    """Zarr may omit chunks of zeros. They cost the file nothing, so all of them are counted."""
+
+    def __init__(self, source: str, members: Mapping[str, Region]) -> None:
+        self.source, self.members = source, members
+        self.stored_bytes = sum(member.size for member in members.values())
+        self.omitted_chunks = self.omitted_bytes = 0
+
+    def tensor(self, name: str) -> Tensor:
+        description = self.members[f"{name}/.zarray"]
+        array = json_object(description.name, bytes(description.view()))
         pieces: Pieces = {}
-        stored_bytes = 0
-        for corner in itertools.product(*axes):
-            index = [str(at // step) for at, step in zip(corner, chunk, strict=True)] or ["0"]
-            path = f"{name}/{array.get('dimension_separator', '.').join(index)}"
-            room = [size - at for size, at in zip(shape, corner, strict=True)]
-            if path in members:
-                piece = read_chunk(members[path], name, dtype, chunk, room)
-                stored_bytes += members[path].size
-            elif array["fill_value"] == 0:  # zarr leaves such chunks out
-                piece = Tensor(name, dtype, chunk, lambda: np.zeros(byte_size(dtype, chunk), "u1"))
-                piece = cropped(piece, room)
-            else:
-                raise lacking(source, path)
-            pieces[corner] = piece
-    full_bytes = len(pieces) * byte_size(dtype, chunk)
-    refuse_expansion(f"Tensor {name} of {source}", stored_bytes, full_bytes)
-    return tiled(name, dtype, shape, pieces)
+        with parsing(description.name):
+            dtype = zarr_dtype(self.source, name, array)
+            shape, chunk = naturals(array["shape"]), naturals(array["chunks"])
+            separator = "/" if array.get("dimension_separator") == "/" else "."
+            for index in chunk_indexes(shape, chunk):
+                path = f"{name}/{separator.join(map(str, index)) or 0}"
+                corner = tuple(at * step for at, step in zip(index, chunk, strict=True))
+                room = [size - at for size, at in zip(shape, corner, strict=True)]
+                if path in self.members:
+                    pieces[corner] = read_chunk(self.members[path], name, dtype, chunk, room)
+                elif array["fill_value"] == 0:
+                    pieces[corner] = cropped(self.zeros(name, dtype, chunk), room)
+                else:
+                    raise lacking(self.source, path)
+        return tiled(name, dtype, shape, pieces)
+
+    def zeros(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        size = byte_size(dtype, shape)
+        self.omitted_chunks += 1
+        self.omitted_bytes += size
+        if self.omitted_chunks > MOST_OMITTED_CHUNKS:
+            raise ValueError(f"more than {MOST_OMITTED_CHUNKS:,} chunks are left out")
+        refuse_expansion(f"Tensor {name} of {self.source}", self.stored_bytes, self.omitted_bytes)
+        return Tensor(name, dtype, shape, lambda: np.zeros(size, "u1"))
+
+
+def chunk_indexes(shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[list[int]]:
+    """`itertools.product` would first list each axis, however long the file says it is."""
+    counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
+    strides = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
+    for number in range(math.prod(counts)):
+        yield [number // stride % count for stride, count in zip(strides, counts, strict=True)]
 
 
 def zarr_dtype(source: str, name: str, array: dict[str, Any]) -> str:
@@ -114,6 +131,7 @@ def read_torch_dist(source: str, members: Mapping[str, Region]) -> dict[str, Ten
         if entry.name.endswith(".TensorStorageMetadata") and "_extra_state" not in name
     }
     pieces: dict[str, Pieces] = {name: {} for name in described}
+    unread = sum(member.size for member in members.values())
     for chunk, stored in metadata["storage_data"].items():
         name, place = chunk.state["fqn"], stored.state
         if name not in described:
@@ -125,7 +143,10 @@ def read_torch_dist(source: str, members: Mapping[str, Region]) -> dict[str, Ten
                 f"Tensor {name} of {source} is compressed. Save it without."
             )
         offset, length = naturals((place["offset"], place["length"]))
-        saved = members[place["relative_path"]].part(offset, length, f"tensor {name}")
+        saved = members[place["relative_path"]].part(offset, length, f"tensor {name[:200]}")
+        unread -= length
+        if unread < 0:
+            raise ValueError("its chunks overlap")
         (piece,) = read_saved(saved)[1].values()
         pieces[name][naturals(chunk.state["offset"])] = piece
     return {

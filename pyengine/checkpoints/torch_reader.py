@@ -36,7 +36,9 @@ STORAGE_TYPES = {
     "BoolStorage": "BOOL",
 }
 WRAPPERS = ("state_dict", "model_state_dict", "model")  # where trainers put the weights
-MOST_NAME_BYTES = 2**24  # in all: a pickle can refer to one list any number of times
+# A pickle can refer to one list or tensor any number of times, and each time gives more names.
+MOST_NAME_BYTES, NAME_BYTES_A_BYTE = 2**24, 256
+MOST_TENSORS = 2**17
 
 
 def read_torch(path: Path, file: MappedFile) -> Checkpoint:
@@ -51,13 +53,17 @@ def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[
     with parsing(region.name):
         zipped = region.starts_with(b"PK")
         saved, storages = read_zip(region) if zipped else read_pickles(region)
-        values = list(leaves(saved))
+        values = list(leaves(saved, region))
         calls = [(name, value) for name, value in values if is_tensor(value)]
+        if len(calls) > MOST_TENSORS:
+            raise ValueError(f"it has more than {MOST_TENSORS:,} tensors")
         dtypes = {name: dtype_of(call) for name, call in calls}
         refuse_types(
             region.name, {name: dtype for name, dtype in dtypes.items() if dtype not in DTYPES}
         )
         tensors = by_name(region.name, (rebuild(name, call, storages) for name, call in calls))
+    copied = sum(tensor.nbytes for tensor in tensors.values() if not tensor.mapped)
+    refuse_expansion(region.name, region.size, copied)
     metadata = {
         name: value for name, value in values if isinstance(value, str | int | float | None)
     }
@@ -82,10 +88,14 @@ def read_pickles(region: Region) -> tuple[Any, dict[str, Region]]:
     _magic, _version, system, saved, keys = pickles
     require_little_endian(region, system["little_endian"])
     # A storage's length is in values, whose size only the tensors that use it can tell.
-    users = {storage_of(call)[2]: (name, call) for name, call in leaves(saved) if is_tensor(call)}
+    users = {
+        storage_key(name, call): (name, call)
+        for name, call in leaves(saved, region)
+        if is_tensor(call)
+    }
     cursor, storages = Cursor(region, end), {}
     for key in keys:
-        name, call = users[key]
+        name, call = users.pop(key)
         _, kind, _, _, count, view = storage_of(call)
         dtype = STORAGE_TYPES.get(kind.name.rpartition(".")[2])
         if dtype is None or view is not None:
@@ -103,9 +113,9 @@ def require_little_endian(region: Region, little: bool) -> None:
         raise UnsupportedModelError(f"{region.name} is big-endian. Save it again with torch.")
 
 
-def leaves(saved: Any) -> Iterator[tuple[str, Any]]:
+def leaves(saved: Any, region: Region) -> Iterator[tuple[str, Any]]:
     """What nested dicts and lists hold, in order, each under the keys that lead to it."""
-    pending, budget = [("", saved)], MOST_NAME_BYTES
+    pending, budget = [("", saved)], min(MOST_NAME_BYTES, NAME_BYTES_A_BYTE * region.size)
     if isinstance(saved, dict):
         wrapper = next((key for key in WRAPPERS if isinstance(saved.get(key), dict)), None)
         if wrapper:
@@ -114,13 +124,13 @@ def leaves(saved: Any) -> Iterator[tuple[str, Any]]:
         name, value = pending.pop()
         if isinstance(value, Call) and "._rebuild_parameter" in value.name:
             value = value.arguments[0]
-        if not isinstance(value, dict | list | tuple):
+        if not isinstance(value, dict | list):
             yield name or "tensor", value
             continue
         for key, item in reversed(
             list(value.items() if isinstance(value, dict) else enumerate(value))
         ):
-            label = key if isinstance(key, str | int) else type(key).__name__
+            label = key.name if isinstance(key, Call) else key
             pending.append((f"{name}.{label}" if name else str(label), item))
             budget -= len(pending[-1][0]) + 16
             if budget < 0:
@@ -131,9 +141,16 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Call) and "._rebuild_tensor" in value.name
 
 
-def storage_of(tensor: Call) -> tuple[Any, ...]:
+def storage_of(tensor: Call) -> Any:
     """The word "storage", its class, key, device and length."""
-    return tuple(tensor.arguments[0].arguments)
+    return tensor.arguments[0].arguments
+
+
+def storage_key(name: str, tensor: Call) -> str:
+    key = storage_of(tensor)[2]
+    if not isinstance(key, str):
+        raise ValueError(f"it does not name the data of tensor {name}")
+    return key
 
 
 def dtype_of(tensor: Call) -> str:
@@ -143,8 +160,8 @@ def dtype_of(tensor: Call) -> str:
 
 
 def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
-    dtype, key = dtype_of(call), storage_of(call)[2]
-    if not isinstance(key, str) or key not in storages:
+    dtype, key = dtype_of(call), storage_key(name, call)
+    if key not in storages:
         raise ValueError(f"it lacks the data of tensor {name}")
     (offset,), shape, strides = map(naturals, (call.arguments[1:2], *call.arguments[2:4]))
     if isinstance(call.arguments[-1], dict) and call.arguments[-1].get("neg"):
@@ -156,9 +173,6 @@ def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
         return storages[key].tensor(name, dtype, shape[::-1], offset * width).transposed()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     stored = storages[key].tensor(name, dtype, (span,), offset * width)
-    refuse_expansion(
-        f"Tensor {name} of {storages[key].file.name}", stored.nbytes, byte_size(dtype, shape)
-    )
     steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     return Tensor(
         name, dtype, shape, lambda: np.lib.stride_tricks.as_strided(stored.items(), shape, steps)

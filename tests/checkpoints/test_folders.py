@@ -100,7 +100,13 @@ def test_pytorch_shards(tmp_path):
 
 @pytest.mark.parametrize(
     ("weight_map", "problem"),
-    [({"a": "../one"}, "outside"), ({"z": "one"}, "lack: z"), ({}, "no tensors"), (3, "damaged")],
+    [
+        ({"a": "../one"}, "outside"),
+        ({"a": "x" * 300}, "lacks xxx"),
+        ({"z": "one"}, "lack: z"),
+        ({}, "no tensors"),
+        (3, "damaged"),
+    ],
 )
 def test_a_wrong_index_is_refused(tmp_path, weight_map, problem):
     write_shards(tmp_path)

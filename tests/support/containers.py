@@ -6,6 +6,7 @@ import pickle
 import struct
 import tarfile
 import zipfile
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import gguf
@@ -166,6 +167,14 @@ class Name(NamedTuple):
     arguments: tuple | None = None
 
 
+@dataclass(eq=False)
+class Built:
+    """An object in a pickle, which is made by `call` and then given `state`."""
+
+    call: Name
+    state: dict
+
+
 class Persistent(NamedTuple):
     key: tuple
 
@@ -191,6 +200,8 @@ def pickled(value, storages=None, old=False):
             value = Name("torch._utils._rebuild_tensor_v2", (stored, *value[1:], False, hooks))
         if isinstance(value, Persistent):
             return encode(value.key) + pickle.BINPERSID
+        if isinstance(value, Built):
+            return encode(value.call) + encode(value.state) + pickle.BUILD
         if isinstance(value, Name):
             named = pickle.GLOBAL + "\n".join([*value.dotted.rsplit(".", 1), ""]).encode()
             return named + (b"" if value.arguments is None else encode(value.arguments) + b"R")
