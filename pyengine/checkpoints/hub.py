@@ -1,6 +1,10 @@
 """Models on the Hugging Face hub: the cache first, then only the files that are needed."""
 
 import contextlib
+import errno
+import glob
+import json
+import logging
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -10,7 +14,6 @@ from pathlib import Path, PurePosixPath
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.files import IncompleteFileError, MappedFile, damaged
 from pyengine.checkpoints.folders import (
-    CONFIG,
     INDEX_SUFFIX,
     TOKENIZER_FILES,
     choose_weights,
@@ -19,6 +22,8 @@ from pyengine.checkpoints.folders import (
     weight_files,
 )
 from pyengine.checkpoints.gguf_reader import read_metadata, split_names
+
+logger = logging.getLogger(__name__)
 
 COMPANIONS = (
     *TOKENIZER_FILES,
@@ -32,6 +37,8 @@ COMPANIONS = (
 )
 COMPANION_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json")
 SELF_CONTAINED = (".gguf", ".ggml", ".nemo")
+# The library lists a commit's files only in `hf download` and `snapshot_download`.
+OUR_LISTINGS, LIBRARY_LISTINGS = ".pyengine", "trees"
 TIMEOUT_SECONDS = 10
 HEADER_STEP_BYTES = 2**21
 
@@ -40,15 +47,18 @@ def open_repository(
     repository: str, file: str | None, revision: str | None, weights: bool
 ) -> Checkpoint:
     snapshot = cached_snapshot(repository, revision or "main")
-    cached = find_cached(snapshot, file, weights) if snapshot else None
-    checkpoint = open_path(cached, weights) if cached else None
-    if checkpoint is None or lacks_companions(checkpoint):
+    cached = find_cached(repository, snapshot, file, weights) if snapshot else None
+    if snapshot is None or cached is None:
+        checkpoint = download(repository, file, revision, weights)
+    elif doubt := doubt_about(snapshot, cached, file):
         try:
-            with explaining(repository, revision):
-                checkpoint = download(repository, file, revision, weights)
-        except ConnectionError:
-            if checkpoint is None:
-                raise
+            checkpoint = download(repository, file, snapshot.name, weights)
+        except OSError as error:
+            cause = error.__cause__ or error
+            logger.warning("Using the cached %s, although %s: %s", repository, doubt, gist(cause))
+            checkpoint = open_path(snapshot / cached, weights)
+    else:
+        checkpoint = open_path(snapshot / cached, weights)
     if checkpoint.dialect == "hub":  # and so named after its folder, which here is a commit
         return replace(checkpoint, name=repository.partition("/")[2])
     return checkpoint
@@ -62,27 +72,40 @@ def cached_snapshot(repository: str, revision: str) -> Path | None:
     reference = root / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     snapshot = root / "snapshots" / commit
-    return snapshot if snapshot.is_dir() else None
+    return snapshot if commit and snapshot.is_dir() else None
 
 
-def find_cached(snapshot: Path, file: str | None, weights: bool) -> Path | None:
-    names = {
-        path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
-    }
-    if not weights and not file and names.intersection(TOKENIZER_FILES):
-        return snapshot
-    found = [file] if file else weight_files(names)
-    if len(found) == 1 and found[0] in names and names.issuperset(parts(snapshot, found[0])):
-        return snapshot / found[0]
+def listing_path(snapshot: Path, folder: str) -> Path:
+    return snapshot.parents[1] / folder / f"{snapshot.name}.json"
+
+
+def listed_files(snapshot: Path) -> set[str] | None:
+    """All that the commit has on the hub, if a download has recorded that."""
+    for folder in OUR_LISTINGS, LIBRARY_LISTINGS:
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+            return set(json.loads(listing_path(snapshot, folder).read_bytes())["files"])
     return None
 
 
-def lacks_companions(checkpoint: Checkpoint) -> bool:
-    """Another program may have fetched the weights and left the rest."""
-    read = checkpoint.read_file
-    if checkpoint.dialect != "hub" or not checkpoint.tensors or read("adapter_config.json"):
-        return False
-    return not (read(CONFIG) and any(map(read, TOKENIZER_FILES)))
+def find_cached(repository: str, snapshot: Path, file: str | None, weights: bool) -> str | None:
+    """The name of what to open, if it is there. The empty name is the folder, for its tokenizer."""
+    held = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    names = listed_files(snapshot) or held
+    if not weights and not file and names.intersection(TOKENIZER_FILES):
+        return "" if held.intersection(TOKENIZER_FILES) else None
+    if not file and weight_files(names):
+        file = choose_weights(repository, names)
+    return file if file in held and held.issuperset(parts(snapshot, file)) else None
+
+
+def doubt_about(snapshot: Path, cached: str, file: str | None) -> str | None:
+    """Another program, or an interrupted download, may have left out files that change replies."""
+    if file and file.lower().endswith(SELF_CONTAINED):
+        return None
+    if (names := listed_files(snapshot)) is None:
+        return "it may be incomplete"
+    missing = [name for name in companions(names, cached) if not (snapshot / name).is_file()]
+    return f"it lacks {', '.join(missing)}" if missing else None
 
 
 def parts(snapshot: Path, name: str) -> list[str]:
@@ -93,45 +116,56 @@ def parts(snapshot: Path, name: str) -> list[str]:
     return sorted(str(PurePosixPath(name).parent / shard) for shard in shards)
 
 
-def companions(names: Collection[str], folder: PurePosixPath) -> list[str]:
-    return [
+def companions(names: Collection[str], file: str) -> list[str]:
+    if file.lower().endswith(SELF_CONTAINED):
+        return []
+    folder = PurePosixPath(file).parent
+    return sorted(
         name
         for name in names
         for pattern in (*COMPANIONS, *COMPANION_FOLDERS)
-        if fnmatch(name, str(folder / pattern))
+        if fnmatch(name, glob.escape(f"{folder}/").removeprefix("./") + pattern)
         and name.count("/") == str(folder / pattern).count("/")
-    ]
+    )
 
 
 def download(repository: str, file: str | None, revision: str | None, weights: bool) -> Checkpoint:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import model_info
 
-    info = model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
-    names = {sibling.rfilename for sibling in info.siblings or ()}
+    with explaining(repository, revision):
+        info = model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+        names = {sibling.rfilename for sibling in info.siblings or ()}
+        if weights or file or names.isdisjoint(TOKENIZER_FILES):
+            file = file or choose_weights(repository, names)
+            if file not in names:
+                offered = ", ".join(weight_files(names)) or "no model"
+                raise FileNotFoundError(f"{repository} has no file {file}. It has {offered}.")
+            if not weights and file.lower().endswith(".gguf"):
+                return download_header(repository, split_names(file)[0], info.sha)
+        path = download_files(repository, revision, info.sha, names, file or "")
+    return open_path(path, weights)
+
+
+def download_files(
+    repository: str, revision: str | None, commit: str | None, names: set[str], file: str
+) -> Path:
+    """All come from one commit, even if the branch moves meanwhile."""
+    from huggingface_hub import hf_hub_download
 
     def get(name: str) -> Path:
         """Download a file, and return the snapshot that it is in."""
-        path = Path(hf_hub_download(repository, name, revision=revision))
-        return path.parents[name.count("/")]
+        return Path(hf_hub_download(repository, name, revision=commit)).parents[name.count("/")]
 
-    if not weights and not file and names.intersection(TOKENIZER_FILES):
-        # The tokenizer comes last, so that a cache which has it has the rest.
-        wanted = sorted(companions(names, PurePosixPath()), key=TOKENIZER_FILES.__contains__)
-        return open_path([get(name) for name in wanted][-1], weights)
-    file = file or choose_weights(repository, names)
-    if file not in names:
-        offered = ", ".join(weight_files(names)) or "no model"
-        raise FileNotFoundError(f"{repository} has no file {file}. It has {offered}.")
-    if not weights and file.lower().endswith(".gguf"):
-        return download_header(repository, split_names(file)[0], revision)
-    if not file.lower().endswith(SELF_CONTAINED):
-        for name in companions(names, PurePosixPath(file).parent):
-            get(name)
-    snapshot = get(file)
-    for name in parts(snapshot, file):
-        if name != file:
-            get(name)
-    return open_path(snapshot / file, weights)
+    wanted = companions(names, file) + ([file] if file else [])
+    snapshot = [get(name) for name in wanted][-1]
+    for name in parts(snapshot, file) if file else ():
+        get(name)
+    listing = listing_path(snapshot, OUR_LISTINGS)
+    listing.parent.mkdir(exist_ok=True)
+    listing.write_text(json.dumps({"files": sorted(names)}))
+    # This points the cache's branch at the commit: last, so that it never leads to half a model.
+    hf_hub_download(repository, wanted[0], revision=revision)
+    return snapshot / file
 
 
 def download_header(repository: str, file: str, revision: str | None) -> Checkpoint:
@@ -156,7 +190,7 @@ def download_header(repository: str, file: str, revision: str | None) -> Checkpo
 @contextlib.contextmanager
 def explaining(repository: str, revision: str | None) -> Iterator[None]:
     """Restate the hub's errors, which run to many lines, as Python's own."""
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     transport = errors.HTTPError  # type: ignore[attr-defined]  # of whichever client it uses
 
@@ -174,8 +208,23 @@ def explaining(repository: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise FileNotFoundError(f"{repository} has no revision {revision}.") from error
     except (transport, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        # The library reports a refusal of a file as a fault of the network.
+        cause = error.__cause__ if isinstance(error.__cause__, transport) else error
+        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
+            raise PermissionError(
+                f"The hub refuses your token for {repository}. Run `hf auth login` or set "
+                "HF_TOKEN, with one that may read it."
+            ) from error
         raise ConnectionError(
             f"{repository} is not a local path and is not in the cache, and the hub did not "
-            f"deliver it: {reason}"
+            f"deliver it: {gist(cause)}"
         ) from error
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        advice = f"Free some in {constants.HF_HUB_CACHE}, or set HF_HOME to a larger disk."
+        raise OSError(errno.ENOSPC, f"There is no space for {repository}. {advice}") from error
+
+
+def gist(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

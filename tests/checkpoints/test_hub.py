@@ -1,19 +1,24 @@
 """The real hub client, against a small hub on a local port."""
 
+import errno
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api, hf_hub_download
 from support.containers import torch_bytes, write_gguf
 
 from pyengine.checkpoints import open_checkpoint
+from pyengine.errors import ModelFileError
 
 ARRAYS = {name: np.full((2, 4), i, "f4") for i, name in enumerate("abc", 1)}
-COMMIT = "c" * 40
+COMMIT, NEWER = "c" * 40, "d" * 40
 SMALL_FILES = ["config.json", "tokenizer.json", "chat_template.jinja", "1_Pooling/config.json"]
 
 
@@ -23,30 +28,48 @@ class Handler(BaseHTTPRequestHandler):
         listing = self.path.startswith("/api/")
         path = self.path.partition("?")[0].removeprefix("/api/models")
         _, _, name, _, revision, file = [*path.split("/", 5), "", "main", ""][:6]
-        if name != "model":
-            return self.reply(*{"gated": (403, "GatedRepo")}.get(name, (404, "RepoNotFound")))
-        if revision not in ("main", "v1"):
+        hub, token = self.server, self.headers["Authorization"]
+        if token == "Bearer expired":
+            return self.reply(401, message="Invalid credentials in Authorization header")
+        if name == "absent" or (name == "private" and token != "Bearer good"):
+            return self.reply(401, "RepoNotFound")
+        if name == "gated" and not listing and token != "Bearer good":
+            return self.reply(403, "" if token else "GatedRepo")
+        commit = hub.head if revision in ("main", "v1") else revision
+        if commit not in hub.commits:
             return self.reply(404, "RevisionNotFound")
-        siblings = [{"rfilename": name} for name in self.server.files]
-        info = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode()
-        return self.reply(200, body=info if listing else self.server.files[file])
+        files = hub.commits[commit]
+        if listing:
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode()
+            return self.reply(200, body=body)
+        file = unquote(file)
+        cut = self.command == "GET" and hub.on_download(file)
+        return self.reply(200, body=files[file], commit=commit, cut=cut)
 
     do_HEAD = do_GET
 
-    def reply(self, status, error="", body=b""):
+    def reply(self, status, error="", message="", body=b"", commit=COMMIT, cut=False):
         self.send_response(status)
         self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Message", message)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
+        self.wfile.write(b"" if self.command == "HEAD" else body[: 9 if cut else None])
 
     def log_message(self, *arguments):
         pass
 
 
 class Hub(HTTPServer):
+    head = COMMIT
+
+    def on_download(self, file):
+        """Whether to hang up in the middle of it."""
+        return False
+
     def downloads(self):
         gets = [path for method, path in self.requests if method == "GET" and "/resolve/" in path]
         return {path.split("/", 5)[5] for path in gets}
@@ -61,11 +84,12 @@ def hub(tmp_path, monkeypatch):
     hub = Hub(("127.0.0.1", 0), Handler)
     index = {"weight_map": {name: f"{name}.bin" for name in ARRAYS}}
     hub.requests = []
-    hub.files = (
+    files = (
         dict.fromkeys([*SMALL_FILES, "README.md", "onnx/config.json", "tf_model.h5"], b'{"x": 1}')
         | {"pytorch_model.bin.index.json": json.dumps(index).encode()}
         | {f"{name}.bin": torch_bytes({name: array}) for name, array in ARRAYS.items()}
     )
+    hub.commits = {COMMIT: files}
     address = f"http://127.0.0.1:{hub.server_port}"
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -74,7 +98,9 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    for variable in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     threading.Thread(target=hub.serve_forever, args=[0.01]).start()
     yield hub
@@ -106,20 +132,110 @@ def test_the_metadata_of_a_gguf_needs_only_the_start_of_it(hub, tmp_path, monkey
     monkeypatch.setattr("pyengine.checkpoints.hub.HEADER_STEP_BYTES", 100)
     tokens = [str(number) for number in range(100)]
     path = write_gguf(tmp_path / "m.gguf", ARRAYS, fill=lambda w: w.add_token_list(tokens))
-    hub.files = {"m.gguf": path.read_bytes()[:-200]}
+    hub.commits[COMMIT] = {"m.gguf": path.read_bytes()[:-200]}
     assert open_checkpoint("owner/model", weights=False).metadata["tokenizer.ggml.tokens"] == tokens
 
 
-def test_an_interrupted_download_is_taken_up_again(hub, tmp_path):
+def test_an_interrupted_download_is_taken_up_again(hub, monkeypatch):
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda seconds: None))
+    hub.on_download = lambda file: file == "b.bin"
+    with pytest.raises(ConnectionError, match="did not deliver"):
+        open_checkpoint("owner/model")
+    del hub.on_download
+    hub.requests.clear()
+    np.testing.assert_equal(open_checkpoint("owner/model").state_dict(), ARRAYS)
+    assert hub.downloads() == {"b.bin", "c.bin"}
+
+
+def test_a_shard_that_the_cache_lacks_is_fetched_or_missed(hub, tmp_path, monkeypatch):
     open_checkpoint("owner/model")
     next(tmp_path.rglob("b.bin")).unlink()
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError, match="HF_HUB_OFFLINE"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_checkpoint("owner/model")
     np.testing.assert_equal(open_checkpoint("owner/model").state_dict(), ARRAYS)
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_what_another_program_left_out_is_fetched_from_the_same_commit(hub, weights):
+    files = hub.commits[COMMIT]
+    for name in files.keys() - {"chat_template.jinja", "1_Pooling/config.json"}:
+        hf_hub_download("owner/model", name)
+    hub.head, hub.commits[NEWER] = NEWER, files | {"chat_template.jinja": b"newer"}
+    checkpoint = open_checkpoint("owner/model", weights=weights)
+    assert [*map(checkpoint.read_file, SMALL_FILES)] == [*map(files.get, SMALL_FILES)]
+
+
+@pytest.mark.parametrize("other", ["q8.gguf", "model.safetensors"])
+def test_what_happens_to_be_cached_does_not_choose_the_model(hub, tmp_path, other):
+    weights = write_gguf(tmp_path / "m.gguf", ARRAYS).read_bytes()
+    hub.commits[COMMIT] = {"q4.gguf": weights, other: b""}
+    hf_hub_download("owner/model", "q4.gguf")
+    hub.requests.clear()
+    assert open_checkpoint("owner/model", file="q4.gguf").tensors and not hub.requests
+    with pytest.raises((ValueError, ModelFileError), match=other):
+        open_checkpoint("owner/model")
+
+
+def test_the_librarys_own_listing_spares_the_request(hub, tmp_path):
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    open_checkpoint("owner/model")
+    root = tmp_path / "cache/models--owner--model"
+    shutil.rmtree(root / ".pyengine")
+    write_tree_cache(root, COMMIT, dict.fromkeys(hub.commits[COMMIT], TreeCacheEntry(1, "a")))
+    hub.requests.clear()
+    assert open_checkpoint("owner/model").tensors and not hub.requests
+
+
+def test_a_branch_that_moves_during_a_download_mixes_nothing(hub):
+    hub.commits[NEWER] = hub.commits[COMMIT] | {"b.bin": torch_bytes({"b": ARRAYS["a"]})}
+    hub.on_download = lambda file: setattr(hub, "head", NEWER)
+    checkpoint = open_checkpoint("owner/model")
+    np.testing.assert_equal(checkpoint.state_dict(), ARRAYS)
+    assert all(map(checkpoint.read_file, SMALL_FILES))
+
+
+def test_a_full_disk_is_named_and_the_cached_model_survives(hub, tmp_path, monkeypatch):
+    def fill_disk(*arguments, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    open_checkpoint("owner/model")
+    hub.head, hub.commits[NEWER] = NEWER, hub.commits[COMMIT] | {"new.gguf": b"new"}
+    monkeypatch.setattr(file_download, "http_get", fill_disk)
+    with pytest.raises(OSError, match=f"no space.*{tmp_path}.*HF_HOME"):
+        open_checkpoint("owner/model", file="new.gguf")
+    hub.stop()
+    np.testing.assert_equal(open_checkpoint("owner/model").state_dict(), ARRAYS)
+
+
+def test_a_folders_name_is_no_pattern(hub):
+    hub.commits[COMMIT] = {f"[v2]/{name}": data for name, data in hub.commits[COMMIT].items()}
+    assert open_checkpoint("owner/model").metadata == {"x": 1}
+
+
+@pytest.mark.parametrize("source", ["owner/private", "owner/gated"])
+def test_a_token_is_sent_for_files_and_for_a_header(hub, tmp_path, monkeypatch, source):
+    hub.commits[COMMIT] = {"m.gguf": write_gguf(tmp_path / "m.gguf", ARRAYS).read_bytes()}
+    for weights in False, True:
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        with pytest.raises(OSError, match="hf auth login"):
+            open_checkpoint(source, weights=weights)
+        monkeypatch.setenv("HF_TOKEN", "good")
+        assert open_checkpoint(source, weights=weights).dialect == "gguf"
+
+
+@pytest.mark.parametrize("token", ["expired", "for-other-models"])
+def test_a_refused_token_is_not_taken_for_a_fault_of_the_network(hub, monkeypatch, token):
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(PermissionError, match="refuses your token"):
+        open_checkpoint("owner/gated")
 
 
 def test_a_split_gguf_is_chosen_by_file(hub, tmp_path):
     write_gguf(tmp_path / "q4.gguf", ARRAYS, split_max_tensors=2)
     parts = {f"q4/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
-    hub.files = parts | {"q8.gguf": b"", "config.json": b"{}"}
+    hub.commits[COMMIT] = parts | {"q8.gguf": b"", "config.json": b"{}"}
     with pytest.raises(ValueError, match=r"several.*q4/q4-00001-of-00002\.gguf, q8\.gguf"):
         open_checkpoint("owner/model")
     with pytest.raises(FileNotFoundError, match=r"no file q5\.gguf.*q8\.gguf"):
@@ -142,10 +258,11 @@ def test_refusals_are_one_line(hub, source, revision, error, problem):
     assert "\n" not in str(raised.value)
 
 
-def test_without_a_network_the_cache_serves_what_it_has(hub, tmp_path):
+def test_without_a_network_the_cache_serves_what_it_has(hub, tmp_path, caplog):
     open_checkpoint("owner/model")
     next(tmp_path.rglob("tokenizer.json")).unlink()
     hub.stop()
     np.testing.assert_equal(open_checkpoint("owner/model").state_dict(), ARRAYS)
+    assert "it lacks tokenizer.json" in caplog.text
     with pytest.raises(ConnectionError, match="owner/other is not a local path and is not in the"):
         open_checkpoint("owner/other")
