@@ -7,7 +7,6 @@ from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_che
 from pyengine.checkpoints.files import parsing
 from pyengine.checkpoints.folders import TOKENIZER_FILES
 from pyengine.text.from_gguf import PREFIX, gguf_settings, gguf_vocabulary
-from pyengine.text.from_hub import hub_vocabulary, with_hub_settings
 from pyengine.text.tokenizer import EndTokens, Tokenizer
 from pyengine.text.vocabulary import Vocabulary
 
@@ -40,6 +39,8 @@ def load_tokenizer(
 
 def _read(checkpoint: Checkpoint) -> Vocabulary:
     if checkpoint.dialect == "hub" and f"{PREFIX}tokens" not in checkpoint.metadata:
+        from pyengine.text.from_hub import hub_vocabulary
+
         return hub_vocabulary(checkpoint)
     with parsing(f"The tokenizer of {checkpoint.name}"):
         return gguf_vocabulary(checkpoint.metadata)
@@ -48,6 +49,8 @@ def _read(checkpoint: Checkpoint) -> Vocabulary:
 def _completed(vocabulary: Vocabulary, model: Checkpoint) -> Vocabulary:
     with parsing(f"The tokenizer's settings in {model.name}"):
         if model.dialect == "hub":
+            from pyengine.text.from_hub import with_hub_settings
+
             stated = with_hub_settings(vocabulary, model)
         else:
             stated = replace(vocabulary, **gguf_settings(model.metadata, len(vocabulary.tokens)))

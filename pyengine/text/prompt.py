@@ -1,10 +1,9 @@
 """A rendered chat, and what it says about the reply to come."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(NamedTuple):
     """How a thinking model marks its reasoning."""
 
     opener: str
@@ -17,8 +16,7 @@ class Reasoning:
         return self.opener.removesuffix("thought"), self.closer
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     """A conversation as the model reads it."""
 
     tokens: list[int]

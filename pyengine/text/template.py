@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
@@ -144,7 +143,7 @@ class ChatTemplate:
     def _reasoning(self, source: str, text: str) -> Reasoning | None:
         for markers in _REASONING:
             if markers.closer in source or markers.opener in source or self._knows(markers.closer):
-                return replace(markers, opened=text.rstrip().endswith(markers.opener))
+                return markers._replace(opened=text.rstrip().endswith(markers.opener))
         return None
 
     def _knows(self, spelling: str) -> bool:

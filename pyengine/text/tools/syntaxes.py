@@ -1,14 +1,12 @@
 """How each family of models writes a tool call. One row serves the grammar and the parser."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _SLOT = re.compile("(%name|%arguments|%id)")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Syntax:
+class Syntax(NamedTuple):
     """A reply's calls are `begin`, then each `call` with `separator` between them, then `end`.
 
     In `call`, %name, %arguments and %id are slots. The notations of arguments are
