@@ -38,6 +38,7 @@ class Decoder:
     eps_key = "attention.layer_norm_rms_epsilon"
     final_norm = "output_norm"
     default_activation = "silu"
+    gated = True  # otherwise the activation is of the up projection itself
     default_window = 0
     window_period = 0  # the last layer of each period sees everything; with 0, none does
     fewest_key_heads = 1
@@ -130,8 +131,12 @@ class Decoder:
 
     def feed_forward(self, x: Value, layer: Parameters) -> Value:
         width = self.inner_widths[layer.index]
-        gate, up = layer.linear(x, "ffn_gate", width), layer.linear(x, "ffn_up", width)
-        return layer.linear(ops.activate(gate, self.activation) * up, "ffn_down", self.width)
+        if self.gated:
+            gate, up = layer.linear(x, "ffn_gate", width), layer.linear(x, "ffn_up", width)
+            inner = ops.activate(gate, self.activation) * up
+        else:
+            inner = ops.activate(layer.linear(x, "ffn_up", width), self.activation)
+        return layer.linear(inner, "ffn_down", self.width)
 
     def norm(self, x: Value, weights: Parameters, name: str, size: int | None = None) -> Value:
         return ops.rms_norm(x, weights.floats(f"{name}.weight", size or x.width), self.eps)

@@ -1,4 +1,4 @@
-"""The older kinds of decoder: with LayerNorm in place of RMSNorm, and with no gate either."""
+"""The decoder with LayerNorm in place of RMSNorm, and its epsilon under that name."""
 
 from typing import Any
 
@@ -16,12 +16,6 @@ class LayerNormDecoder(Decoder):
     def norm(self, x: Value, weights: Parameters, name: str, size: int | None = None) -> Value:
         gain, bias = (weights.floats(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         return ops.layer_norm(x, gain, self.eps) + bias
-
-
-class UngatedDecoder(LayerNormDecoder):
-    def feed_forward(self, x: Value, layer: Parameters) -> Value:
-        inner = layer.linear(x, "ffn_up", self.inner_widths[layer.index])
-        return layer.linear(ops.activate(inner, self.activation), "ffn_down", self.width)
 
 
 class LayerNormTranslation(Translation):

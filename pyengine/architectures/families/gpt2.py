@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.layer_norm import LayerNormTranslation, UngatedDecoder
+from pyengine.architectures.layer_norm import LayerNormDecoder, LayerNormTranslation
 from pyengine.architectures.parameters import Parameters
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.translation import BIASES, Translation
@@ -21,7 +21,8 @@ OWN_KEYS = {
 }
 
 
-class Model(UngatedDecoder):
+class Model(LayerNormDecoder):
+    gated = False
     default_activation = "gelu_new"
 
     def configure(self) -> None:

@@ -1,10 +1,11 @@
 """Nemotron-4 and Minitron: StableLM's attention, and a squared ReLU with no gate."""
 
 from pyengine.architectures.families import stablelm
-from pyengine.architectures.layer_norm import UngatedDecoder
+from pyengine.architectures.layer_norm import LayerNormDecoder
 
 
-class Model(UngatedDecoder):
+class Model(LayerNormDecoder):
+    gated = False
     default_activation = "relu2"
 
 
