@@ -17,6 +17,8 @@ from pyengine.text import Tokenizer, gguf_metadata
 
 FILE_TYPE = "general.file_type"
 FILE_TYPES = {"F32": 0} | {recipe.base: recipe.file_type for recipe in RECIPES.values()}
+# Only other programs read these, so a tokenizer does not carry them.
+FILL_IN_KEY = re.compile(r"tokenizer\.ggml\.(fim_\w+|prefix|suffix|middle)_token_id")
 
 
 def gguf_layout(
@@ -64,10 +66,10 @@ def name_of(network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint) -> s
 def with_tokenizer(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
     """The network's keys, with those of `tokenizer` in place of any that its file had."""
     metadata = network.metadata
-    is_own = metadata.get("tokenizer.ggml.tokens") is tokenizer.vocabulary.tokens
-    # Its own tokenizer keeps the keys that only other programs read, such as fill-in tokens.
-    stale = "tokenizer.chat_template" if is_own else "tokenizer."
-    kept = {key: value for key, value in metadata.items() if not key.startswith(stale)}
+    kept = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
+    fill_in = {key: value for key, value in metadata.items() if FILL_IN_KEY.fullmatch(key)}
+    if fill_in and metadata.get("tokenizer.ggml.tokens") == list(tokenizer.vocabulary.tokens):
+        kept |= fill_in
     return kept | gguf_metadata(tokenizer, network.vocabulary_size, network.architecture)
 
 

@@ -83,6 +83,20 @@ def test_a_gguf_without_quantize_is_copied(folder, tmp_path, out):
     assert pyengine.convert(mixed, out).read_bytes() == mixed.read_bytes()
 
 
+def test_fill_in_tokens_stay_with_their_vocabulary(folder, tmp_path, out):
+    key = "tokenizer.ggml.fim_pre_token_id"
+    other = tiny_model("llama", tmp_path / "other")
+    words = other / "tokenizer.json"
+    words.write_text(words.read_text("utf-8").replace("<|im_start|>", "<|begin|>"), "utf-8")
+    with pyengine.open_checkpoint(pyengine.convert(folder, tmp_path / "a.gguf")) as source:
+        source.metadata[key] = 9
+        for tokenizer, kept in (None, 9), (other, None):
+            with pyengine.open_checkpoint(
+                pyengine.convert(source, out, tokenizer=tokenizer)
+            ) as written:
+                assert written.metadata.get(key) == kept
+
+
 def test_quantizing_twice_works_and_warns(folder, tmp_path, out, caplog):
     once = pyengine.convert(folder, tmp_path / "a.gguf", quantize="Q8_0")
     assert not caplog.records
