@@ -57,10 +57,11 @@ def pack(value: Any) -> tuple[int, bytes]:
 
 
 def pack_strings(strings: Iterable[str]) -> bytes:
-    texts = list(map(str.encode, strings))
-    parts = 2 * texts
-    parts[::2], parts[1::2] = map(struct.Struct("<Q").pack, map(len, texts)), texts
-    return b"".join(parts)
+    packed, pack_length = bytearray(), struct.Struct("<Q").pack
+    for text in map(str.encode, strings):  # over a vocabulary, this beats joining the parts
+        packed += pack_length(len(text))
+        packed += text
+    return bytes(packed)
 
 
 def typed(value: Any) -> NDArray[Any]:
