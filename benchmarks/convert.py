@@ -9,6 +9,7 @@ All types of a 135M model take under two minutes.
 
 import argparse
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -40,13 +41,22 @@ def run(*command: object) -> tuple[float, float]:
     return time.perf_counter() - start, peak
 
 
+def sync(path: Path) -> float:
+    """The seconds until a file is on the disk. pyengine waits for that; llama.cpp does not."""
+    start = time.perf_counter()
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    return time.perf_counter() - start
+
+
 def time_commands(source: Path, out: Path, quantize: str, threads: int) -> str:
     flags = ("--quantize", quantize, "--threads", threads)
     seconds, megabytes = run(sys.executable, "-m", "pyengine", "convert", source, out, *flags)
     out.unlink()
     report = f"{megabytes:.0f} MB private, command {seconds:.2f} s"
     if program := shutil.which("llama-quantize"):
-        report += against(seconds, run(program, source, out, quantize, threads)[0], 2)
+        peer = run(program, source, out, quantize, threads)[0]
+        report += f"{against(seconds, peer, 2)}, which leaves {sync(out):.2f} s of writing undone"
         out.unlink()
     return report
 
