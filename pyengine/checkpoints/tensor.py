@@ -15,6 +15,7 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
+_SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
 
 
 class Tensor:
@@ -101,14 +102,20 @@ class Tensor:
     def floats(self) -> NDArray[np.float32]:
         """The values as float32, dequantized if need be."""
         if self.dtype == "BF16":
-            return np.asarray(np.left_shift(self.items(), 16, dtype=np.uint32)).view(np.float32)
+            bits = self.items().astype(np.uint32)
+            return np.left_shift(bits, 16, out=bits).view(np.float32)
         if not self.quantized:
             return self.numpy().astype(np.float32, copy=False)
         import gguf
 
-        blocks = self.data.reshape(-1, DTYPES[self.dtype].block_bytes)
+        dtype, kind = DTYPES[self.dtype], gguf.GGMLQuantizationType[self.dtype]
+        blocks = self.data.reshape(-1, dtype.block_bytes)
+        values = np.empty((len(blocks), dtype.block_values), np.float32)
+        step = _SLAB_VALUES // dtype.block_values
         try:
-            values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[self.dtype])
+            for start in range(0, len(blocks), step):
+                slab = slice(start, start + step)
+                values[slab].reshape(-1)[:] = gguf.dequantize(blocks[slab].reshape(-1), kind)
         except NotImplementedError:
             raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.") from None
         return values.reshape(self.shape)

@@ -64,6 +64,8 @@ def check_size(size: int) -> None:
 
 def size_of(value: Any) -> int:
     """About how long a value is as text. Shared parts count each time, as they would print."""
+    if isinstance(value, str):
+        return len(value)
     size, pending = 0, [value]
     while pending and size <= MAX_CHARACTERS:
         value = pending.pop()
