@@ -3,18 +3,25 @@
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
-from support.containers import gguf_bytes, written
-from support.vocabularies import CHATML, byte_level_metadata, tokenizer_of
+from support.containers import torch_bytes, write_gguf, written
+from support.forms import SMALL
+from support.megatron import write_nemo, zarr_members
+from support.models import tiny_model, write_safetensors
+from support.runtime import load, random_tokens
+from support.vocabularies import CHATML, MERGES, byte_level_metadata, tokenizer_of
 
 from pyengine import open_checkpoint
+from pyengine.runtime.engine import engine
 from pyengine.text import ChatTemplate, ReplyText
 
 TOKENIZER = tokenizer_of(byte_level_metadata())
 
 
 def prompt(size, folder):
-    return lambda: TOKENIZER.encode("".join(f"one two {index} " for index in range(size)))
+    text = "".join(f"one two {index} " for index in range(size))
+    return lambda: tokenizer_of(byte_level_metadata()).encode(text)  # which knows no words yet
 
 
 def one_word(size, folder):
@@ -36,15 +43,61 @@ def messages(size, folder):
     return lambda: template.render(chat)
 
 
-def vocabulary(size, folder):
-    added = [f"<word{index}>" for index in range(10 * size)]
+def added_tokens(size, folder):
+    added = [f"<word{index}>" for index in range(size)]
     return lambda: tokenizer_of(byte_level_metadata(user_defined=added)).encode("one <word7>")
 
 
-def tensors(size, folder):
-    index = [(f"t{number}", (8,), 0, 32 * number) for number in range(size)]
-    path = written(folder / f"{size}.gguf", gguf_bytes([], index, b"\1" * 32 * size))
-    return lambda: open_checkpoint(path).close()
+def vocabulary(size, folder):
+    """Each number is a token, merged from a shorter one and a digit."""
+    metadata, numbers = byte_level_metadata(), [*map(str, range(10, 10 + size))]
+    metadata["tokenizer.ggml.tokens"] += numbers
+    metadata["tokenizer.ggml.token_type"] += [1] * size
+    metadata["tokenizer.ggml.merges"] = [*MERGES, *(f"{n[:-1]} {n[-1]}" for n in numbers)]
+    return lambda: tokenizer_of(metadata).encode("one 12345")
+
+
+def prefill(size, folder):
+    source = tiny_model("llama", folder, max_position_embeddings=2**16, **SMALL)
+
+    def reply():
+        with load(source) as model:
+            return model.generate(random_tokens(size), max_tokens=2)
+
+    return reply
+
+
+def tensors_in(write):
+    def task(size, folder):
+        arrays = {f"t{number}": np.ones(8, "f4") for number in range(size)}
+        write(path := folder / f"{size}.bin", arrays)
+        return lambda: open_checkpoint(path).close()
+
+    return task
+
+
+def write_torch(path, arrays):
+    written(path, torch_bytes(arrays))
+
+
+def write_zarr(path, arrays):
+    write_nemo(path, {"x": 1}, zarr_members(arrays))
+
+
+# Each with the smaller of its two sizes.
+TASKS = {
+    "prompt": (prompt, 300),
+    "one word": (one_word, 100),
+    "prefill": (prefill, 500),
+    "stop list": (stop_list, 100),
+    "messages": (messages, 100),
+    "added tokens": (added_tokens, 1000),
+    "vocabulary": (vocabulary, 15_000),
+    "gguf": (tensors_in(write_gguf), 300),
+    "safetensors": (tensors_in(write_safetensors), 300),
+    "pytorch": (tensors_in(write_torch), 30),
+    "zarr": (tensors_in(write_zarr), 15),
+}
 
 
 def cost(work):
@@ -56,18 +109,22 @@ def cost(work):
         calls += 1
 
     tracemalloc.start()
+    engine.call(lambda: sys.setprofile(count))  # the thread that runs models
     sys.setprofile(count)
     try:
         work()
         return calls, tracemalloc.get_traced_memory()[1]
     finally:
         sys.setprofile(None)
+        engine.call(lambda: sys.setprofile(None))
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("task", [prompt, one_word, stop_list, messages, vocabulary, tensors])
-def test_work_and_memory_grow_in_proportion(task, tmp_path):
-    task(1, tmp_path)()  # imports
-    usual, large = (cost(task(size, tmp_path)) for size in (100, 1000))
-    assert usual[0] < large[0] < 15 * usual[0]
+@pytest.mark.parametrize(("task", "size"), TASKS.values(), ids=TASKS)
+def test_work_and_memory_grow_in_proportion(task, size, tmp_path):
+    works = [task(times * size, tmp_path) for times in (1, 10)]
+    works[1]()  # imports, and growth of Python's own tables
+    usual, large = map(cost, works)
+    assert large[0] > 1.5 * usual[0] or large[1] > 1.5 * usual[1]  # the size matters at all
+    assert large[0] < 15 * usual[0]
     assert large[1] < 15 * usual[1] + 200_000
