@@ -83,7 +83,7 @@ TARGETS = {
     "ggml": readers("ggml", "gpt2 ggml"),
     "safetensors": readers("safetensors"),
     "pickle": readers("pytorch", "old pytorch"),
-    "nemo": readers("nemo ranks", "nemo zarr"),
+    "nemo": readers("nemo ranks", "nemo zarr", "nemo torch_dist"),
     "cache": [
         partial(cache_file, "llama", ".tail"),
         *map(partial, [cache_file] * 3, KINDS, [".page", ".window", ".recurrent"]),

@@ -1,5 +1,6 @@
 """NeMo: a tar archive, plain or gzipped, of a YAML configuration, weights and artifacts."""
 
+import errno
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -69,8 +70,20 @@ def read_nemo(path: Path, file: MappedFile) -> Checkpoint:
 
 
 def read_unpacked(folder: Path) -> Checkpoint:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    members = {path.relative_to(folder).as_posix(): MappedFile.open(path).whole for path in paths}
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    members = {}
+    try:
+        for path in paths:
+            members[path.relative_to(folder).as_posix()] = MappedFile.open(path).whole
+    except OSError as error:
+        members.clear()  # the traceback would keep them open
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            errno.EMFILE,
+            f"{folder} has {len(paths):,} files, and each takes two descriptors. Raise the limit "
+            "with `ulimit -n`, or open the model as one tar archive.",
+        ) from None
     return read_members(folder.absolute(), members)
 
 

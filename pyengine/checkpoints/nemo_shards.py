@@ -62,7 +62,9 @@ class ZarrReader:
         with parsing(description.name):
             dtype = zarr_dtype(self.source, name, array)
             shape, chunk = naturals(array["shape"]), naturals(array["chunks"])
-            separator = "/" if array.get("dimension_separator") == "/" else "."
+            separator = array.get("dimension_separator", ".")
+            if separator not in (".", "/"):
+                raise ValueError("its dimension_separator is neither a dot nor a slash")
             for index in chunk_indexes(shape, chunk):
                 path = f"{name}/{separator.join(map(str, index)) or 0}"
                 corner = tuple(at * step for at, step in zip(index, chunk, strict=True))

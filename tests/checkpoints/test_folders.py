@@ -66,6 +66,14 @@ def test_an_impossible_safetensors_index_is_refused(tmp_path, index, problem):
         open_checkpoint(written(tmp_path / "t", safetensors_bytes(index)))
 
 
+def test_safetensors_cut_anywhere_is_incomplete(tmp_path):
+    write_safetensors(tmp_path / "whole", ARRAYS)
+    content = (tmp_path / "whole").read_bytes()
+    for size in range(9, len(content), 7):
+        with pytest.raises(ModelFileError, match=f"incomplete: it has {size} bytes.* needs"):
+            open_checkpoint(written(tmp_path / "cut", content[:size]))
+
+
 def test_an_unsupported_dtype_is_named_with_its_tensor(tmp_path):
     with pytest.raises(UnsupportedModelError, match=r"F8_E4M3 \(t\)"):
         open_checkpoint(written(tmp_path / "t", safetensors_bytes({"t": entry("F8_E4M3")})))

@@ -1,4 +1,7 @@
+import os
 import struct
+import time
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -97,6 +100,17 @@ def test_an_unfilled_download_is_refused(tmp_path):
         open_checkpoint(written(tmp_path / "cut.gguf", content[:-5000] + bytes(5000)))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="files are not sparse there")
+def test_the_probe_for_an_unfilled_download_reads_only_the_end(tmp_path):
+    header = gguf_bytes([], [("blk.0.weight", (2**17, 2**17), 0, 0)])
+    os.truncate(path := written(tmp_path / "sparse.gguf", header), len(header) + 2**36)
+    start = time.process_time()
+    with pytest.raises(ModelFileError, match="only zeros"):
+        open_checkpoint(path)
+    assert time.process_time() - start < 1  # for 64 GiB
+    path.unlink()
+
+
 def test_zero_biases_and_padding_rows_are_not_taken_for_an_unfilled_download(tmp_path):
     table = np.pad(np.ones((200, 64), "f4"), [(0, 56), (0, 0)])
     arrays = {"token_embd.weight": table, "output.bias": np.zeros(64, "f4")}
@@ -127,9 +141,14 @@ def test_zero_biases_and_padding_rows_are_not_taken_for_an_unfilled_download(tmp
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_impossible_headers_are_refused(tmp_path, content, problem):
-    with pytest.raises(ModelFileError, match=problem):
-        open_checkpoint(written(tmp_path / "m.gguf", content))
+def test_impossible_headers_are_refused_in_little_memory(tmp_path, content, problem):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelFileError, match=problem):
+            open_checkpoint(written(tmp_path / "m.gguf", content))
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

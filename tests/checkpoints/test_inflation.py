@@ -8,17 +8,8 @@ import zipfile
 
 import numpy as np
 import pytest
-from support.containers import (
-    Built,
-    Name,
-    View,
-    pickled,
-    torch_bytes,
-    write_tar,
-    written,
-    zip_bytes,
-)
-from support.megatron import write_nemo
+from support.containers import View, pickled, torch_bytes, write_tar, written, zip_bytes
+from support.megatron import torch_dist_members, write_nemo
 
 from pyengine.checkpoints import nemo_reader, nemo_shards, open_checkpoint
 from pyengine.errors import ModelFileError
@@ -67,24 +58,10 @@ def test_an_empty_zarr_array_with_a_long_axis(tmp_path):
     assert empty_zarr(tmp_path, "t", [0, 2**40], [1, 1]).tensors["t"].numpy().shape == (0, 2**40)
 
 
-def test_one_stretch_of_a_file_as_every_chunk(tmp_path):
-    def described(kind, **state):
-        name = Name(f"torch.distributed.checkpoint.metadata.{kind}", ())
-        return Built(name, state)
-
-    def with_chunks(count):
-        chunk = torch_bytes(np.ones(1000, "f4"))
-        place = described("Info", relative_path="data", offset=0, length=len(chunk))
-        properties = described("Properties", dtype=Name("torch.float32"))
-        tensor = described("TensorStorageMetadata", size=(1000 * count,), properties=properties)
-        places = {described("Index", fqn="t", offset=(1000 * n,)): place for n in range(count)}
-        index = described("Metadata", state_dict_metadata={"t": tensor}, storage_data=places)
-        members = {"model_weights/.metadata": pickled(index), "model_weights/data": chunk}
-        return open_checkpoint(write_nemo(tmp_path / "m", {"x": 1}, members))
-
-    assert with_chunks(1).tensors["t"].numpy().sum() == 1000
+def test_one_stretch_of_a_file_as_many_chunks(tmp_path):
+    members = torch_dist_members({name: np.ones(2000, "f4") for name in "abc"})
     with pytest.raises(ModelFileError, match="chunks overlap"):
-        with_chunks(5)
+        open_checkpoint(write_nemo(tmp_path / "m", {"x": 1}, members))
 
 
 def test_an_empty_tensor_with_axes_that_numpy_cannot_have(opened):

@@ -27,6 +27,7 @@ FORMS = {
     "tensor ranks": lambda settings, arrays: rank_members(settings, arrays, 2, 1),
     "pipeline ranks": lambda settings, arrays: rank_members(settings, arrays, 2, 2),
     "zarr": lambda _, arrays: zarr_members(arrays),
+    "torch_dist": lambda _, arrays: megatron.torch_dist_members(arrays),
 }
 
 
@@ -107,6 +108,19 @@ def test_an_unpacked_archive_opens(tmp_path):
     np.testing.assert_equal(open_checkpoint(tmp_path).state_dict(), WEIGHTS)
 
 
+def test_an_unpacked_archive_of_more_files_than_may_be_open_says_what_to_do(tmp_path):
+    resource = pytest.importorskip("resource")
+    for name in [*SPEECH, *map(str, range(200))]:
+        written(tmp_path / name, b"x")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"202 files.*ulimit -n"):
+            open_checkpoint(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_the_ranks_of_an_unknown_model_stay_apart(tmp_path):
     members = {f"mp_rank_0{rank}/model_weights.ckpt": torch_bytes(WEIGHTS) for rank in (0, 1)}
     checkpoint = open_checkpoint(write_nemo(tmp_path / "m", {"target": "MegatronT5"}, members))
@@ -135,6 +149,7 @@ def test_settings_that_cannot_be_honoured_are_named(llama, tmp_path, changes, pr
         ("one file", "model_weights.ckpt", "has no model_weights"),
         ("tensor ranks", "mp_rank_01/model_weights.ckpt", "has only mp_rank_00"),
         ("zarr", "model_weights/model.output_layer.weight/1.0", r"output_layer\.weight/1\.0"),
+        ("torch_dist", "model_weights/0.distcp", r"0\.distcp"),
     ],
 )
 def test_a_missing_member_is_reported(llama, tmp_path, form, lost, problem):
@@ -211,3 +226,15 @@ def test_zarr_chunks_in_bfloat16_that_overhang_or_are_left_out(tmp_path):
     members["model_weights/t/.zarray"] = json.dumps(array).encode()
     checkpoint = open_checkpoint(write_nemo(tmp_path / "m", {"x": 1}, members))
     assert checkpoint.tensors["t"].numpy().tolist() == [[1, 2, 3], [0, 0, 6]]
+
+
+def test_zarr_chunks_in_nested_folders_and_under_no_other_names(tmp_path):
+    def opened(separator):
+        array = {"shape": [1, 1], "chunks": [1, 1], "dtype": "|u1", "order": "C", "fill_value": 0}
+        description = json.dumps(array | {"dimension_separator": separator}).encode()
+        members = {"weights/t/.zarray": description, f"weights/t/0{separator}0": b"\7"}
+        return open_checkpoint(write_nemo(tmp_path / "m", {"x": 1}, members))
+
+    assert opened("/").tensors["t"].numpy().tolist() == [[7]]
+    with pytest.raises(ModelFileError, match="dimension_separator"):
+        opened("_")

@@ -4,7 +4,13 @@ import re
 
 import pyengine
 from support.containers import read_hub, torch_bytes, write_gpt2_ggml, write_llama_ggml, written
-from support.megatron import megatron_model, rank_members, write_nemo, zarr_members
+from support.megatron import (
+    megatron_model,
+    rank_members,
+    torch_dist_members,
+    write_nemo,
+    zarr_members,
+)
 from support.models import tiny_model
 
 SMALL = {"head_dim": None, "hidden_size": 32, "intermediate_size": 32}
@@ -61,4 +67,5 @@ FORMS = {
     "old pytorch": as_pytorch(old=True),
     "nemo ranks": as_nemo(lambda settings, arrays: rank_members(settings, arrays, 2, 2)),
     "nemo zarr": as_nemo(lambda settings, arrays: zarr_members(arrays)),
+    "nemo torch_dist": as_nemo(lambda settings, arrays: torch_dist_members(arrays)),
 }

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import yaml
 
-from support.containers import read_hub, torch_bytes, write_tar
+from support.containers import Built, Name, pickled, read_hub, torch_bytes, write_tar
 
 HASH = "0123456789abcdef" * 2
 OLDER_NAMES = {
@@ -201,6 +201,26 @@ def zarr_members(arrays):
         for index, chunk in enumerate(chunks):
             members[f"model_weights/{name}/{index}{'.0' * (array.ndim - 1)}"] = chunk.tobytes()
     return members
+
+
+def torch_dist_members(arrays):
+    """Two chunks for each tensor, all in one file. Equal chunks are stored once."""
+
+    def described(kind, **state):
+        return Built(Name(f"torch.distributed.checkpoint.metadata.{kind}", ()), state)
+
+    data, tensors, places = b"", {}, {}
+    properties = described("TensorProperties", dtype=Name("torch.float32"))
+    for name, array in stacked(arrays).items():
+        tensors[name] = described("TensorStorageMetadata", size=array.shape, properties=properties)
+        for number, chunk in enumerate(np.split(array, 2)):
+            corner, saved = (number * len(chunk), *[0] * (array.ndim - 1)), torch_bytes(chunk)
+            data += b"" if saved in data else saved
+            places[described("MetadataIndex", fqn=name, offset=corner)] = described(
+                "StorageInfo", relative_path="0.distcp", offset=data.index(saved), length=len(saved)
+            )
+    index = described("Metadata", state_dict_metadata=tensors, storage_data=places)
+    return {"model_weights/.metadata": pickled(index), "model_weights/0.distcp": data}
 
 
 def write_nemo(path, settings, members, *, gzip=False):
