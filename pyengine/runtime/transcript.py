@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pyengine.native.graph import Floats
 from pyengine.runtime.reply import Delta
 from pyengine.sampling import Logprob, Options, token_logprob
 from pyengine.text import Prompt, ReplyText, Tokenizer
-from pyengine.text.tools import ToolUse
+
+if TYPE_CHECKING:
+    from pyengine.text.tools import ToolUse
 
 
 class Transcript:
