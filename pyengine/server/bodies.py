@@ -1,11 +1,15 @@
 """What the request bodies share. A field that is not declared, or not an option, is refused."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 import pyengine
 from pyengine.server.errors import ApiError, Json
+
+T = TypeVar("T")
+# Describing every fault of a long list would hold up the server for many seconds.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Shape(BaseModel):
@@ -26,7 +30,6 @@ class Body(Shape):
 
 class StreamOptions(Shape):
     include_usage: bool = False
-    continuous_usage_stats: bool = False  # vLLM's name for usage in every chunk
     include_obfuscation: Literal[False] = False
 
 
@@ -43,21 +46,40 @@ class GenerationBody(Body):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None  # the longest cached prefix is found without it
 
-    def options(self, **translated: object) -> Json:
-        """The options in the body, and those that its fields stand for."""
-        options = dict(self.model_extra or {})
-        for name, value in translated.items():
-            if value is not None and options.setdefault(name, value) != value:
-                raise ApiError(400, f"{name} contradicts another parameter that sets it", name)
-        for name, value in options.items():
-            if name not in pyengine.OPTIONS:
-                raise ApiError(400, f"{name}: this parameter is not supported", name)
-            try:
-                pyengine.OPTIONS[name].check(value)
-            except (TypeError, ValueError, OverflowError):
-                accepted = pyengine.OPTIONS[name].accepts
-                raise ApiError(400, f"{name} must be {accepted}", name) from None
-        return options
+    def options(self, defaults: Json, **translated: tuple[str, object]) -> Json:
+        """The defaults, the options in the body, and those that its fields stand for.
+
+        `translated` gives a field and a value for each option. None turns a default off.
+        """
+        given = dict(self.model_extra or {})
+        for name, value in given.items():
+            _check(name, value, name)
+        for name, (field, value) in translated.items():
+            if value is not None:
+                _check(name, value, field)
+                if given.setdefault(name, value) != value:
+                    raise ApiError(400, f"{field} contradicts {name}", field)
+            elif field in self.model_fields_set:
+                given.setdefault(name, None)
+        return defaults | given
+
+    def with_effort(self, options: Json, effort: Literal["none"] | None) -> Json:
+        """Chat templates know no degrees of reasoning effort, only on and off."""
+        if effort is None:
+            return options
+        if (self.model_extra or {}).get("template_args", {}).get("enable_thinking"):
+            raise ApiError(400, "enable_thinking contradicts the reasoning effort", "template_args")
+        variables = options.get("template_args", {}) | {"enable_thinking": False}
+        return options | {"template_args": variables}
+
+
+def _check(name: str, value: object, field: str) -> None:
+    if name not in pyengine.OPTIONS:
+        raise ApiError(400, f"{field}: this parameter is not supported", field)
+    try:
+        pyengine.OPTIONS[name].check(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ApiError(400, f"{field} must be {pyengine.OPTIONS[name].accepts}", field) from None
 
 
 class NamedSchema(Shape):
@@ -65,7 +87,7 @@ class NamedSchema(Shape):
 
     name: str | None = None
     description: str | None = None
-    strict: bool = True
+    strict: bool | None = None
     definition: Json | None = Field(default=None, alias="schema")
 
 
@@ -77,12 +99,7 @@ def schema_of(kind: str, named: NamedSchema | None) -> Json | None:
     return {"type": "object"} if kind == "json_object" else definition
 
 
-def template_args_of(effort: Literal["none"] | None) -> Json | None:
-    """Chat templates know no degrees of reasoning effort, only on and off."""
-    return {"enable_thinking": False} if effort else None
-
-
-Prompts = str | list[int] | list[str] | list[list[int]]
+Prompts = str | Many[int] | Many[str] | Many[Many[int]]
 
 
 def each_prompt(prompts: Prompts, param: str) -> list[Any]:

@@ -2,16 +2,19 @@
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, product
 from typing import Literal
 
 from pydantic import Field
 
 import pyengine
 from pyengine.server import choices
-from pyengine.server.bodies import NamedSchema, Shape, schema_of, template_args_of
+from pyengine.server.bodies import Many, NamedSchema, Shape, schema_of
 from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
+
+# Other fields of a message go to the template, but none reads these, and they hold what was said.
+_UNREAD_FIELDS = ("audio", "function_call", "refusal")
 
 
 class ResponseFormat(Shape):
@@ -20,24 +23,32 @@ class ResponseFormat(Shape):
 
 
 class ChatBody(choices.ChoicesBody):
-    messages: list[Json] = Field(min_length=1)
+    messages: Many[Json] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)
     response_format: ResponseFormat = ResponseFormat()
     logprobs: bool = False
     top_logprobs: int = 0
     reasoning_effort: Literal["none"] | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Many[Literal["text"]] | None = None
+
+    def chat_options(self, defaults: Json) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        form = self.response_format
+        options = self.options(
+            defaults,
+            max_tokens=("max_completion_tokens", self.max_completion_tokens),
+            schema=("response_format", schema_of(form.type, form.json_schema)),
+            logprobs=("top_logprobs", self.top_logprobs) if self.logprobs else ("logprobs", None),
+        )
+        return self.with_effort(options, self.reasoning_effort)
 
 
 async def answer(exchange: Exchange, body: ChatBody) -> None:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    options = exchange.service.chat_defaults | body.options(
-        max_tokens=body.max_completion_tokens,
-        schema=schema_of(body.response_format.type, body.response_format.json_schema),
-        logprobs=body.top_logprobs if body.logprobs else None,
-        template_args=template_args_of(body.reasoning_effort),
-    )
+    for (index, message), name in product(enumerate(body.messages), _UNREAD_FIELDS):
+        if message.get(name):
+            raise ApiError(400, f"messages.{index}.{name}: this field is not supported", "messages")
+    options = body.chat_options(exchange.service.chat_defaults)
     begin = exchange.service.model.chat_stream
     streams = await exchange.start(begin, [body.messages], options, body.n)
     if body.stream:
@@ -50,7 +61,8 @@ async def answer(exchange: Exchange, body: ChatBody) -> None:
 
 def _choice(index: int, reply: pyengine.Reply) -> Json:
     content = None if reply.tool_calls and not reply.text else reply.text
-    return {"message": reply.message | {"content": content}, "logprobs": _logprobs(reply.logprobs)}
+    message = reply.message | {"content": content, "refusal": None}
+    return {"message": message, "logprobs": _logprobs(reply.logprobs)}
 
 
 async def _pieces(exchange: Exchange, index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
@@ -61,9 +73,11 @@ async def _pieces(exchange: Exchange, index: int, stream: pyengine.Stream) -> As
         parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
         news = {name: part for name, part in parts.items() if part}
         if news or delta.logprobs:
-            yield {"delta": news, "logprobs": _logprobs(delta.logprobs)}
+            yield {"delta": news, "logprobs": _logprobs(delta.logprobs or None)}
     yield {"delta": {}, "finish_reason": (await stream).finish_reason}
 
 
 def _logprobs(logprobs: Sequence[pyengine.Logprob] | None) -> Json | None:
-    return {"content": choices.logprob_entries(logprobs)} if logprobs else None
+    if logprobs is None:
+        return None
+    return {"content": choices.logprob_entries(logprobs), "refusal": None}

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pydantic import Field
 
 import pyengine
-from pyengine.server.bodies import GenerationBody
+from pyengine.server.bodies import GenerationBody, StreamOptions
 from pyengine.server.errors import Json
 from pyengine.server.exchange import Exchange
 
@@ -28,11 +28,13 @@ def _usage(streams: Sequence[pyengine.Stream], copies: int) -> Json:
     prompt = sum(usage.prompt_tokens for usage in usages[::copies])
     cached = sum(usage.cached_tokens for usage in usages[::copies])
     completion = sum(usage.completion_tokens for usage in usages)
+    reasoning = sum(usage.reasoning_tokens for usage in usages)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
 
 
@@ -43,8 +45,13 @@ def logprob_entries(logprobs: Sequence[pyengine.Logprob]) -> list[Json]:
     return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
 
 
+class ChunkOptions(StreamOptions):
+    continuous_usage_stats: bool = False  # vLLM's name for usage in every chunk
+
+
 class ChoicesBody(GenerationBody):
     n: int = Field(1, ge=1)
+    stream_options: ChunkOptions = ChunkOptions()
 
 
 async def send_whole(
@@ -75,6 +82,8 @@ async def send_streamed(
             chunk = head | {"choices": [choice]}
             if body.stream_options.continuous_usage_stats:
                 chunk["usage"] = _usage([stream], 1)
+            elif body.stream_options.include_usage:
+                chunk["usage"] = None
             await exchange.send_event(chunk)
         await exchange.finish(stream)
 

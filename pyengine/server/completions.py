@@ -22,7 +22,7 @@ class CompletionBody(choices.ChoicesBody):
 
 async def answer(exchange: Exchange, body: CompletionBody) -> None:
     model = exchange.service.model
-    options = {"max_tokens": DEFAULT_MAX_TOKENS} | exchange.service.text_defaults | body.options()
+    options = body.options({"max_tokens": DEFAULT_MAX_TOKENS} | exchange.service.text_defaults)
     if body.echo and "logprobs" in options:
         raise ApiError(400, "echo is not supported together with logprobs", "echo")
     prompts = each_prompt(body.prompt, "prompt")
@@ -39,7 +39,7 @@ async def answer(exchange: Exchange, body: CompletionBody) -> None:
         yield {"text": echo(index)}
         offset = 0
         async for delta in exchange.deltas(stream):
-            yield {"text": delta.text, "logprobs": _logprobs(delta.logprobs, offset)}
+            yield {"text": delta.text, "logprobs": _logprobs(delta.logprobs or None, offset)}
             offset += sum(len(logprob.text) for logprob in delta.logprobs)
         yield {"text": "", "finish_reason": (await stream).finish_reason}
 
@@ -51,15 +51,17 @@ async def answer(exchange: Exchange, body: CompletionBody) -> None:
 
 
 def _logprobs(logprobs: Sequence[pyengine.Logprob] | None, offset: int) -> Json | None:
-    if not logprobs:
+    if logprobs is None:
         return None
     tokens = [logprob.text for logprob in logprobs]
     return {
         "tokens": tokens,
         "token_logprobs": [logprob.logprob for logprob in logprobs],
-        # Parts of characters all read as U+FFFD. Going from worst to best keeps the likeliest.
+        # The chosen token is always listed. Parts of characters all read as U+FFFD: of those,
+        # the chosen one is kept, or else the likeliest.
         "top_logprobs": [
-            {other.text: other.logprob for other in reversed(logprob.top)} for logprob in logprobs
+            {other.text: other.logprob for other in [*reversed(logprob.top), logprob]}
+            for logprob in logprobs
         ],
-        "text_offset": list(accumulate(map(len, tokens[:-1]), initial=offset)),
+        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
     }

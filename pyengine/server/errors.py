@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ import pyengine
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+
+_UNION_MEMBER = re.compile(r"str|.*\[.*")  # pydantic puts the names of types in an error's path
 
 
 @dataclass
@@ -58,8 +61,12 @@ def as_api_error(error: Exception) -> ApiError:
 
 def _invalid_body(error: ValidationError) -> ApiError:
     # A union fails once for each of its members; the deepest failure is the one that was meant.
-    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
     path = [str(part) for part in problem["loc"]]
-    unknown = problem["type"] == "extra_forbidden"
-    message = "this parameter is not supported" if unknown else problem["msg"]
+    path[1:] = [part for part in path[1:] if not _UNION_MEMBER.fullmatch(part)]
+    message = problem["msg"]
+    if problem["type"] == "extra_forbidden":
+        message = "this parameter is not supported"
+    elif problem["type"] == "literal_error":
+        message += f", not {problem['input']!r:.60}"
     return ApiError(400, f"{'.'.join(path) or 'body'}: {message}", path[0] if path else None)

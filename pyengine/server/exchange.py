@@ -7,7 +7,7 @@ from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from typing import Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -44,6 +44,7 @@ class Exchange:
         self._request = request
         self._send = send
         self._streaming = False
+        self._numbers = count()
 
     async def read(self) -> bytearray:
         limit = self.service.settings.max_body_bytes
@@ -100,9 +101,12 @@ class Exchange:
         self.status = 200
         await self._respond(JSONResponse(content))
 
-    async def send_event(self, content: Json, name: str | None = None) -> None:
-        label = f"event: {name}\n" if name else ""
+    async def send_event(self, content: Json, label: str = "") -> None:
         await self._stream(f"{label}data: {json.dumps(content, separators=(',', ':'))}\n\n")
+
+    async def send_named_event(self, name: str, fields: Json) -> None:
+        content = fields | {"type": name, "sequence_number": next(self._numbers)}
+        await self.send_event(content, f"event: {name}\n")
 
     async def end_events(self, marker: str | None = None) -> None:
         self.status = 200
@@ -110,7 +114,8 @@ class Exchange:
 
     async def fail(self, error: ApiError) -> None:
         if self._streaming:
-            await self.send_event({"type": "error", "error": error.details()}, "error")
+            # The event's schema has the details at its top, but clients raise only on "error".
+            await self.send_named_event("error", error.details() | {"error": error.details()})
             await self.end_events()
         else:
             await self._respond(error.response())

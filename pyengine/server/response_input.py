@@ -1,10 +1,10 @@
 """The body of a request to /v1/responses, restated as chat messages and options."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from pyengine.server.bodies import GenerationBody, NamedSchema, Shape, schema_of, template_args_of
+from pyengine.server.bodies import GenerationBody, Many, NamedSchema, Shape, schema_of
 from pyengine.server.errors import Json
 
 
@@ -20,14 +20,15 @@ class TextPart(Echoed):
 
 
 class Message(Echoed):
-    type: Literal["message"] = "message"
+    type: Literal["message"]
     role: str
-    content: str | list[TextPart]
+    content: str | Many[TextPart]
 
 
 class Reasoning(Echoed):
     type: Literal["reasoning"]
-    content: list[TextPart] = Field(default_factory=list)
+    content: Many[TextPart] = Field(default_factory=list)
+    encrypted_content: Literal[""] = ""
 
 
 class FunctionCall(Echoed):
@@ -35,12 +36,13 @@ class FunctionCall(Echoed):
     call_id: str
     name: str
     arguments: str
+    namespace: Literal[""] = ""
 
 
 class FunctionOutput(Echoed):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: str | Many[TextPart]
 
 
 class NamedFunction(Shape):
@@ -63,6 +65,13 @@ class Tool(NamedFunction):
 class Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
+    @model_validator(mode="after")
+    def _name_the_schema(self) -> Self:
+        """A response repeats its format, and clients expect a name there."""
+        if self.definition is not None:
+            self.name = self.name or "response"
+        return self
+
 
 class TextSettings(Shape):
     format: Format = Format()
@@ -72,37 +81,49 @@ class ReasoningSettings(Shape):
     effort: Literal["none"] | None = None
 
 
-Item = Message | Reasoning | FunctionCall | FunctionOutput
+def _message_by_default(item: object) -> object:
+    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+
+
+Item = Annotated[
+    Message | Reasoning | FunctionCall | FunctionOutput,
+    Field(discriminator="type"),
+    BeforeValidator(_message_by_default),
+]
 
 
 class ResponseBody(GenerationBody):
-    input: str | Annotated[list[Item], Field(min_length=1)]
+    input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Many[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedFunction | None = None
     truncation: Literal["auto", "disabled"] | None = None
     top_logprobs: int | None = None
     # Reasoning comes back as plain text, which a client can return as it would the encrypted form.
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+    include: Many[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
         default_factory=list
     )
     background: Literal[False] = False
 
-    def chat_options(self) -> Json:
+    def chat_options(self, defaults: Json) -> Json:
         wants_logprobs = "message.output_text.logprobs" in self.include
+        alternatives = (self.top_logprobs or 0) if wants_logprobs else self.top_logprobs
         choice = self.tool_choice
-        return self.options(
-            max_tokens=self.max_output_tokens,
-            schema=schema_of(self.text.format.type, self.text.format),
-            template_args=template_args_of(self.reasoning.effort),
-            tools=[tool.for_chat() for tool in self.tools] or None,
-            tool_choice=choice.for_chat() if isinstance(choice, NamedFunction) else choice,
-            overflow={"auto": "trim", "disabled": "error", None: None}[self.truncation],
-            logprobs=(self.top_logprobs or 0) if wants_logprobs else self.top_logprobs,
+        named = choice.for_chat() if isinstance(choice, NamedFunction) else choice
+        overflow = {"auto": "trim", "disabled": "error", None: None}[self.truncation]
+        options = self.options(
+            defaults,
+            max_tokens=("max_output_tokens", self.max_output_tokens),
+            schema=("text", schema_of(self.text.format.type, self.text.format)),
+            tools=("tools", [tool.for_chat() for tool in self.tools] or None),
+            tool_choice=("tool_choice", named),
+            overflow=("truncation", overflow),
+            logprobs=("top_logprobs", alternatives),
         )
+        return self.with_effort(options, self.reasoning.effort)
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []

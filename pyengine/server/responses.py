@@ -1,7 +1,6 @@
 """POST /v1/responses, without state: the client sends the whole conversation each time."""
 
 import time
-from itertools import count
 
 import pyengine
 from pyengine.server.choices import logprob_entries, new_id
@@ -9,10 +8,16 @@ from pyengine.server.errors import Json
 from pyengine.server.exchange import Exchange
 from pyengine.server.response_input import ResponseBody
 
+_REPEATED = {
+    "background", "instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning",
+    "safety_identifier", "store", "text", "tool_choice", "tools", "top_logprobs", "truncation",
+    "user",
+}  # fmt: skip
+
 
 async def answer(exchange: Exchange, body: ResponseBody) -> None:
     service = exchange.service
-    options = service.chat_defaults | body.chat_options()
+    options = body.chat_options(service.chat_defaults)
     [stream] = await exchange.start(service.model.chat_stream, [body.messages()], options)
     output = _Output(exchange, body.stream)
     response = _new_response(service.name, body, options)
@@ -43,7 +48,6 @@ async def answer(exchange: Exchange, body: ResponseBody) -> None:
 
 
 def _new_response(model: str, body: ResponseBody, options: Json) -> Json:
-    repeated = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice", "store"}
     return {
         "id": new_id("resp_"),
         "object": "response",
@@ -55,7 +59,9 @@ def _new_response(model: str, body: ResponseBody, options: Json) -> Json:
         "incomplete_details": None,
         "parallel_tool_calls": options.get("parallel_tool_calls", True),
         "tool_choice": "auto",
-        **body.model_dump(include=repeated, exclude_none=True),
+        "temperature": options.get("temperature"),
+        "top_p": options.get("top_p"),
+        **body.model_dump(include=_REPEATED, exclude_none=True, by_alias=True),
     }
 
 
@@ -77,14 +83,11 @@ class _Output:
         self.items: list[Json] = []
         self._exchange = exchange
         self._streaming = streaming
-        self._numbers = count()
         self._part: Json | None = None  # the text under way, in the last item
 
     async def announce(self, event: str, **fields: object) -> None:
         if self._streaming:
-            name = f"response.{event}"
-            content = {"type": name, "sequence_number": next(self._numbers), **fields}
-            await self._exchange.send_event(content, name)
+            await self._exchange.send_named_event(f"response.{event}", fields)
 
     async def write(self, kind: str, text: str, logprobs: list[Json]) -> None:
         part = self._part

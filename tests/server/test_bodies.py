@@ -2,10 +2,14 @@
 
 import json
 
+import pydantic
 import pytest
 from support.frontends import fetch, serving
 
 import pyengine
+from pyengine.server.chat import ChatBody
+from pyengine.server.completions import CompletionBody
+from pyengine.server.response_input import ResponseBody
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
@@ -21,6 +25,10 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
+def said(**fields):
+    return [*user("hi"), {"role": "assistant", "content": "", **fields}]
+
+
 @pytest.mark.parametrize(
     ("path", "change", "named"),
     [
@@ -32,7 +40,12 @@ def user(content):
         (CHAT, {"store": True}, "store"),
         (CHAT, {"max_completion_tokens": 3}, "max_tokens"),
         (CHAT, {"top_logprobs": 2}, "logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 200}, "top_logprobs"),
+        (CHAT, {"messages": said(function_call={"name": "f", "arguments": "{}"})}, "function_call"),
+        (CHAT, {"messages": said(audio={"id": "audio_1"})}, "audio"),
+        (CHAT, {"messages": said(refusal="No.")}, "refusal"),
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "none", "template_args": {"enable_thinking": True}}, "effort"),
         (CHAT, {"logit_bias": {"288": 1}}, "288"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "usr", "content": "hi"}]}, "usr"),
@@ -52,7 +65,11 @@ def user(content):
         (TEXT, {"echo": True, "logprobs": 0}, "echo"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
-        (RESPONSES, {"input": user([{"type": "input_file", "file_url": "a.pdf"}])}, "input"),
+        (RESPONSES, {"input": user([{"type": "input_file", "file_url": "a.pdf"}])}, "input_file"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
+        (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "encrypted"),
+        (RESPONSES, {"stream_options": {"continuous_usage_stats": True}}, "continuous"),
         (EMBEDDINGS, {"dimensions": 8}, "dimensions"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "2048"),
         (EMBEDDINGS, {"temperature": 1}, "temperature"),
@@ -70,6 +87,15 @@ def test_refusals_name_the_cause(url, path, change, named):
 )
 def test_what_is_no_json_object_is_refused(url, body):
     assert {fetch(url, path, body)[0] for path in VALID} == {400}
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"), [(ChatBody, "messages"), (CompletionBody, "prompt"), (ResponseBody, "input")]
+)
+def test_a_long_list_is_refused_at_its_first_fault(shape, name):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        shape.model_validate_json(json.dumps({name: [True] * 1000}))
+    assert caught.value.error_count() < 10
 
 
 def test_nulls_and_a_byte_order_mark_change_nothing(url):

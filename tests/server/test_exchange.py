@@ -1,7 +1,9 @@
 """Many clients, clients that leave, a full queue, and the end of the process."""
 
+import errno
 import json
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,7 +12,11 @@ from http.client import HTTPConnection
 import pytest
 from support.frontends import fetch, metric, request, server_process, serving, wait_until
 
+import pyengine
+from pyengine.runtime import state
+
 PATH = "/v1/completions"
+HELLO = [{"role": "user", "content": "hi"}]
 ENDLESS = {"prompt": "hi", "max_tokens": 2**17, "ignore_eos": True}
 
 
@@ -47,6 +53,45 @@ def test_a_full_queue_says_when_to_retry(model):
             assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
             assert fetch(url, "/health") == (200, {"status": "ok"})
         wait_until(lambda: fetch(url, PATH, {"prompt": "hi"})[0] == 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "method"),
+    [
+        (PATH, {"prompt": "hi", "max_tokens": 1}, "generate_stream"),
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}, "chat_stream"),
+        ("/v1/responses", {"input": "hi", "max_tokens": 1}, "chat_stream"),
+        ("/v1/embeddings", {"input": "hi"}, "tokenize"),
+    ],
+)
+def test_others_are_answered_while_a_prompt_is_prepared(
+    url, model, monkeypatch, path, body, method
+):
+    begun, allowed, prepare = threading.Event(), threading.Event(), getattr(model, method)
+
+    def slowly(*arguments, **options):
+        begun.set()
+        assert allowed.wait(5)
+        return prepare(*arguments, **options)
+
+    monkeypatch.setattr(model, method, slowly)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(fetch, url, path, body)
+        assert begun.wait(20) and fetch(url, "/health")[0] == 200
+        allowed.set()
+        assert answer.result()[0] == 200
+
+
+def test_no_memory_is_a_503_and_the_server_goes_on(folder, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    with pyengine.load(folder, threads=1) as model, serving(model) as url:
+        with monkeypatch.context() as patch:
+            patch.setattr(state, "mmap", refuse)
+            status, answer = fetch(url, PATH, {"prompt": "hi"})
+        assert (status, answer["error"]["type"]) == (503, "server_error")
+        assert fetch(url, PATH, {"prompt": "hi"})[0] == 200
 
 
 def test_32_clients_get_what_each_gets_alone_while_a_third_leave(url, model):

@@ -267,7 +267,7 @@ def test_typed_errors(folder):
         with pytest.raises(openai.BadRequestError) as caught:
             client.chat.completions.create(**CHAT, temperature=-1, stream=True)
         assert caught.value.param == "temperature"
-        with pytest.raises(openai.BadRequestError, match="64") as caught:
+        with pytest.raises(openai.BadRequestError, match=r"\d{3} tokens.* 64") as caught:
             client.responses.create(model="tiny", input="word " * 100, stream=True)
         assert caught.value.code == "context_length_exceeded"
 
