@@ -1,5 +1,7 @@
 """The flags that choose a model and say how to load it, and the model used when none is named."""
 
+from __future__ import annotations
+
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable

@@ -3,11 +3,13 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
-BOLD, DIM, RED = "1", "2", "31"
+DIM, RED = "2", "31"
+_SECONDS_BEFORE_A_BAR = 0.3
 
 # Unicode has a picture for each C0 control, 0x2400 further on. Replacing single characters needs
 # no state, so a sequence that is split over several pieces of a stream cannot slip through.
@@ -58,17 +60,18 @@ def megabytes(count: float) -> str:
 
 @contextmanager
 def progress_bar(label: str, unit: str = "B") -> Iterator[Callable[[int, int], None]]:
-    """A callback for (done, total). The bar shows from its first call, and only on a terminal."""
-    from tqdm import tqdm
-
-    bar = None
+    """A callback for (done, total). The bar shows only on a terminal, and not for brief work."""
+    bar, due = None, time.monotonic() + _SECONDS_BEFORE_A_BAR
 
     def update(done: int, total: int) -> None:
         nonlocal bar
-        if bar is None:
-            bar = tqdm(desc=label, total=total, unit=unit, unit_scale=True, disable=None)
+        if bar is not None:
+            bar.update(done - bar.n)
+        elif sys.stderr.isatty() and time.monotonic() >= due:
+            from tqdm import tqdm
+
+            bar = tqdm(desc=label, initial=done, total=total, unit=unit, unit_scale=True)
             stack.enter_context(bar)
-        bar.update(done - bar.n)
 
     with ExitStack() as stack:
         yield update

@@ -8,13 +8,12 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
 from pyengine.errors import ContextOverflowError
 from pyengine.native.graph import Floats
-from pyengine.runtime.draft_model import DraftModel, ModelDrafter
 from pyengine.runtime.engine import engine
 from pyengine.runtime.feed import Feed, FeedRequest
 from pyengine.runtime.generation import Generation
@@ -30,7 +29,10 @@ from pyengine.runtime.trimming import trimmed
 from pyengine.sampling import Grammars, Options, Sampler, resolve_options
 from pyengine.text import ChatTemplate, Messages, Prompt, Tokenizer
 from pyengine.text.messages import checked_messages
-from pyengine.text.tools import ToolUse
+
+if TYPE_CHECKING:
+    from pyengine.runtime.draft_model import DraftModel
+    from pyengine.text.tools import ToolUse
 
 T = TypeVar("T")
 TextOrTokens: TypeAlias = str | Iterable[int]
@@ -150,6 +152,8 @@ class Calls:
         engine.call(partial(self.scheduler.close, ValueError(CLOSED)))
 
     def _tool_use(self, options: Options) -> ToolUse:
+        from pyengine.text.tools import ToolUse
+
         choice, parallel = options["tool_choice"], options["parallel_tool_calls"]
         return ToolUse(self.template, options["tools"], choice, parallel)
 
@@ -201,6 +205,8 @@ class Calls:
     def _speculator(self, prompt: list[int], sampler: Sampler, options: Options) -> Speculator:
         drafters: list[Drafter] = [NgramDrafter(prompt)]
         if self._draft:
+            from pyengine.runtime.draft_model import ModelDrafter
+
             drafters.append(ModelDrafter(self._draft, sampler, len(prompt), options["cache"]))
         replays = self.scheduler.runner.layout.recurrent_bytes > 0
         return Speculator(drafters, self.scheduler.costs, replays=replays)
