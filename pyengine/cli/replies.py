@@ -54,9 +54,13 @@ def _pieces(stream: pyengine.Stream) -> Iterator[tuple[TextIO, str, str]]:
 def show_statistics(reply: pyengine.Reply) -> None:
     usage, timings = reply.usage, reply.timings
     cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
-    prompt = f"{usage.prompt_tokens} tokens{cached}{_speed(timings.prefill_tokens_per_second)}"
-    answer = f"{usage.completion_tokens} tokens{_speed(timings.decode_tokens_per_second)}"
+    prompt = f"{_tokens(usage.prompt_tokens)}{cached}{_speed(timings.prefill_tokens_per_second)}"
+    answer = f"{_tokens(usage.completion_tokens)}{_speed(timings.decode_tokens_per_second)}"
     terminal.note(f"prompt: {prompt}; reply: {answer}{_ENDINGS.get(reply.finish_reason, '')}")
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count} tokens"
 
 
 def _speed(tokens_per_second: float) -> str:

@@ -1,9 +1,10 @@
 """Answer one prompt. The reply goes to standard output, and its speed to standard error."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from pyengine.cli import cluster, loading, options, replies, values
+from pyengine.cli import cluster, loading, options, replies, terminal, values
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -19,6 +20,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     prompt = _prompt(args)
+    # Path.is_file would raise for a prompt that is longer than a file's name can be.
+    if args.model is None and args.prompt and os.path.isfile(args.prompt[0]):  # noqa: PTH113
+        terminal.note(f"{args.prompt[0]} is taken as words. Name a model with -m; pipe a text in.")
     with loading.load(args) as model:
         if args.raw:
             stream = model.generate_stream(prompt, **options.chosen_options(args))

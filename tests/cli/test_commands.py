@@ -35,6 +35,17 @@ def test_raw_skips_the_template(command, model):
     assert command("run", "--raw", "-q", *SHORT, "Once") == (0, reply.text + "\n", "")
 
 
+@pytest.mark.parametrize(("count", "said"), [(0, "0 tokens"), (1, "1 token"), (5, "5 tokens")])
+def test_max_tokens_is_exact(command, count, said):
+    err = command("run", "--threads", 1, "--ignore-eos", "--max-tokens", count, "hi")[2]
+    assert re.search(f"reply: {said}(, .*)?; cut off", err)
+
+
+def test_a_file_in_place_of_the_prompt_is_pointed_out(command, folder):
+    status, _, err = command("run", "-q", *SHORT, folder / "model.safetensors", "hi")
+    assert status == 0 and "with -m" in err
+
+
 def test_structured_options_come_from_files_as_users_save_them(command, tmp_path):
     (tmp_path / "s.json").write_bytes('[\r\n"né"\r\n]'.encode("utf-8-sig"))
     assert command("run", "--schema", f"@{tmp_path}/s.json", "hi")[:2] == (0, "né\n")
