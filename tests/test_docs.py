@@ -1,6 +1,7 @@
-"""Each Python example in docs/ runs as it is written, with tiny models under the names it uses."""
+"""The examples of the README and docs/ run as written, with tiny models under their names."""
 
 import re
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass
@@ -17,16 +18,27 @@ from support.models import tiny_model, write_safetensors
 
 import pyengine
 from pyengine.architectures.families import qwen3
+from pyengine.cli import loading, main
 from pyengine.sampling import Sampler
 
-DOCS = Path(__file__).parents[1] / "docs"
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in sorted(DOCS.glob("*.md"))
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S), 1
-    )
-}
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(language):
+    return {
+        f"{page.name}-{number}": code
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for number, code in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S), 1
+        )
+    }
+
+
+EXAMPLES = blocks("python")
+# Left out are those under mpiexec, which name other hosts, and those with a placeholder.
+COMMANDS = re.findall(
+    r"^(?!mpiexec|.* MODEL)(?:.* )?pyengine (.*)", "".join(blocks("sh").values()), re.M
+)
 
 
 def take(mark):
@@ -45,7 +57,8 @@ def files(tmp_path_factory):
     gpt2 = tiny_model("gpt2", root / "openai-community/gpt2")
     as_published = {k.removeprefix("transformer."): v for k, v in read_hub(gpt2)[1].items()}
     write_safetensors(gpt2 / "model.safetensors", as_published)
-    tiny_model("llama", root / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for size in ("135M", "360M"):
+        tiny_model("llama", root / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     folder = tiny_model("llama", root / "a/hub-folder", max_position_embeddings=2048)
     for name in ("model.gguf", "base.gguf"):
         pyengine.convert(folder, root / name)
@@ -98,6 +111,19 @@ def test_an_example_runs(name, model, files):
             "labels": ["billing", "shipping"],
         }
         exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "__main__"} | taken_for_granted)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_runs(line, model, monkeypatch, capsys):
+    """`serve` only reads its flags: the examples' addresses and ports are not ours to take."""
+    monkeypatch.setattr("pyengine.cli.serve.run", print)
+    monkeypatch.setattr("sys.stdin", None)
+    monkeypatch.setenv("PYENGINE_MODEL", loading.DEFAULT_MODEL)
+    if line.startswith("perplexity"):
+        shutil.copy("model.gguf", "small.gguf")
+        Path("text.txt").write_text("The parcel is late.")
+    assert main(shlex.split(line, comments=True)) == 0
+    assert any(capsys.readouterr())
 
 
 def test_the_client_gets_a_reply(model):

@@ -128,13 +128,20 @@ def test_open_streams_fail_once_the_model_is_closed(endless):
 def test_an_emoji_is_never_split(model, monkeypatch, most, logprobs):
     script(monkeypatch, model.tokenize("a🙂b"))
     stream = model.generate_stream("x", max_tokens=most, logprobs=logprobs)
-    assert list(stream) == {3: ["a", "\ufffd"], 5: ["a", "🙂"], 6: ["a", "🙂", "b"]}[most]
+    pieces = list(stream)
+    assert pieces == {3: ["a", "\ufffd"], 5: ["a", "🙂"], 6: ["a", "🙂", "b"]}[most]
     assert stream.reply.usage.completion_tokens == most
+    assert "".join(pieces) == model.generate("x", max_tokens=most, logprobs=logprobs).text
 
 
 @pytest.mark.parametrize(
     ("stop", "text"),
-    [(" two th", "one"), (["three", "wo thr"], "one t"), ("three!", "one two three")],
+    [
+        (" two th", "one"),
+        (["three", "wo thr"], "one t"),
+        (("wo thr", "three"), "one t"),
+        ("three!", "one two three"),
+    ],
 )
 def test_stop_strings_are_held_back(model, monkeypatch, stop, text):
     script(monkeypatch, [*model.tokenize("one two three"), 2])
