@@ -10,6 +10,7 @@ from pyengine import native
 from pyengine.errors import ModelFileError
 from pyengine.native.graph import Floats
 
+_MOST_IN_A_HEAP = 256
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, so fetch it again"
 
 
@@ -30,9 +31,22 @@ class Logprob:
 def likeliest(logits: Floats, count: int) -> NDArray[np.int32]:
     """The ids of the largest logits, best first."""
     try:
-        return native.top_k(logits, count)
+        if count <= _MOST_IN_A_HEAP:
+            return native.top_k(logits, count)
+        native.top_k(logits, 1)  # which checks every logit
     except FloatingPointError:
         raise ModelFileError(_NOT_FINITE) from None
+    return _ranking(logits, count)
+
+
+def _ranking(logits: Floats, count: int) -> NDArray[np.int32]:
+    """NumPy sorts integers far faster than it sorts indices, so a key holds a logit and its id."""
+    bits = np.subtract(0, logits, dtype=np.float32).view(np.int32)  # unlike negation, never -0
+    rising = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    keys = rising.astype(np.int64) << 32 | np.arange(len(logits))
+    if count < len(keys):
+        keys = np.partition(keys, count)[:count]
+    return np.sort(keys).astype(np.int32)
 
 
 def log_total(logits: Floats) -> float:
