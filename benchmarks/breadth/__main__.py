@@ -1,0 +1,3 @@
+from benchmarks.breadth.table import main
+
+main()

@@ -1,0 +1,161 @@
+"""Loading, reading and saving models."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+import pyengine
+from benchmarks.breadth.bench import Bench
+from benchmarks.breadth.case import TRANSFORMERS, Case, counted, named
+from benchmarks.engines import OURS, PEER
+from pyengine.conversion.recipes import RECIPES
+
+PROMPT = [300, 301]
+# How many tensors to read, from the end of their sorted names.
+AMOUNTS = {"2 tensors": slice(-2, None), "all tensors": slice(None)}
+
+
+def our_reply(bench: Bench, tokens: int, path: Path | None = None, **settings: Any) -> None:
+    with bench.load(path, **settings) as model:
+        if tokens:
+            model.generate(PROMPT, max_tokens=tokens, ignore_eos=True, speculate=False)
+
+
+def llama_reply(bench: Bench, tokens: int, path: Path | None = None, **settings: Any) -> None:
+    with closing(bench.load_llama(path, **settings)) as llama:
+        list(zip(range(tokens), llama.generate(PROMPT), strict=False))
+
+
+def torch_reply(bench: Bench, tokens: int) -> None:
+    bench.load_hub_tokenizer()
+    model = bench.load_torch("auto")
+    if tokens:
+        model.generate(bench.torch.tensor([PROMPT]), min_new_tokens=tokens, max_new_tokens=tokens)
+
+
+def llama_quantize(bench: Bench, source: Path, kind: str | None) -> Path:
+    import llama_cpp
+
+    options, out = llama_cpp.llama_model_quantize_default_params(), bench.folder / "theirs.gguf"
+    options.nthread, options.only_copy = bench.threads, kind is None
+    options.ftype = RECIPES[kind or "F16"].file_type
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(out), options):
+        raise SystemExit(f"llama.cpp cannot rewrite {source}.")
+    return out
+
+
+def touch(arrays: Iterable[Any]) -> None:
+    """Read a value of each page, since a mapping that nobody reads costs nothing."""
+    for array in arrays:
+        np.asarray(array).reshape(-1)[::1024].copy()
+
+
+def our_floats(path: Path, amount: slice) -> None:
+    with pyengine.open_checkpoint(path) as checkpoint:
+        touch(checkpoint.tensors[name].floats() for name in sorted(checkpoint.tensors)[amount])
+
+
+def gguf_floats(path: Path, amount: slice) -> None:
+    tensors = sorted(gguf.GGUFReader(path).tensors, key=lambda tensor: tensor.name)
+    touch(gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors[amount])
+
+
+def our_state(path: Path, prefix: str) -> None:
+    with pyengine.open_checkpoint(path) as checkpoint:
+        touch(checkpoint.state_dict(prefix).values())
+
+
+def safetensors_state(bench: Bench, prefix: str) -> None:
+    from safetensors import safe_open
+
+    with safe_open(bench.safetensors, "pt") as file:
+        names = [name for name in file.offset_keys() if name.startswith(prefix)]
+        touch([file.get_tensor(name).to(bench.torch.float32) for name in names])
+
+
+def torch_state(bench: Bench, prefix: str) -> None:
+    state = bench.torch.load(bench.pickled, mmap=True)
+    touch([tensor.float() for name, tensor in state.items() if name.startswith(prefix)])
+
+
+PREFIXES = {"a layer": "model.layers.0.", "all tensors": ""}
+CASES = [
+    Case(
+        "load, generate, close: GGUF", counted("token", 0, 1), {OURS: our_reply, PEER: llama_reply}
+    ),
+    Case(
+        "load, generate, close: safetensors",
+        counted("token", 0, 1),
+        {OURS: lambda bench, count: our_reply(bench, count, bench.hub), TRANSFORMERS: torch_reply},
+    ),
+    Case(
+        "load(lora=), generate",
+        counted("token", 1, 64),
+        {
+            OURS: lambda bench, count: our_reply(bench, count, lora=bench.adapter),
+            PEER: lambda bench, count: llama_reply(bench, count, lora_path=str(bench.adapter)),
+        },
+    ),
+    Case(
+        "load(quantize=), generate",
+        named("Q8_0", "Q4_K_M"),
+        {
+            OURS: lambda bench, kind: our_reply(bench, 1, bench.converted("F16"), quantize=kind),
+            PEER: lambda bench, kind: llama_reply(
+                bench, 1, llama_quantize(bench, bench.converted("F16"), kind)
+            ),
+        },
+    ),
+    Case(
+        "inspect",
+        named("GGUF"),
+        {
+            OURS: lambda bench, _: pyengine.inspect(bench.path),
+            PEER: lambda bench, _: bench.load_llama(vocab_only=True).metadata,
+        },
+    ),
+    Case(
+        "state_dict of safetensors",
+        PREFIXES,
+        {
+            OURS: lambda bench, prefix: our_state(bench.safetensors, prefix),
+            "safetensors": safetensors_state,
+        },
+    ),
+    Case(
+        "state_dict of PyTorch",
+        PREFIXES,
+        {OURS: lambda bench, prefix: our_state(bench.pickled, prefix), "torch.load": torch_state},
+    ),
+    Case(
+        "open_checkpoint, floats of Q4_K_M",
+        AMOUNTS,
+        {
+            OURS: lambda bench, amount: our_floats(bench.converted("Q4_K_M"), amount),
+            "gguf": lambda bench, amount: gguf_floats(bench.converted("Q4_K_M"), amount),
+        },
+    ),
+    Case(
+        "save",
+        named("GGUF"),
+        {
+            OURS: lambda bench, _: bench.model.save(bench.folder / "ours.gguf"),
+            PEER: lambda bench, _: llama_quantize(bench, bench.path, None),
+        },
+    ),
+    Case(
+        "save",
+        named("safetensors"),
+        {
+            OURS: lambda bench, _: bench.hub_model.save(bench.folder / "model.safetensors"),
+            TRANSFORMERS: lambda bench, _: [
+                part.save_pretrained(bench.folder / "theirs")
+                for part in (bench.torch_model_as_stored, bench.hub_tokenizer)
+            ],
+        },
+    ),
+]
