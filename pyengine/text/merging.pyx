@@ -1,12 +1,12 @@
 """Byte-pair encoding of one word: the inner loop of tokenizing new text."""
 
 from libc.stdint cimport uint64_t
-from libcpp.queue cimport priority_queue
+from libcpp.algorithm cimport pop_heap, push_heap
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 ctypedef pair[Py_ssize_t, Py_ssize_t] Span
-# The queue gives its greatest first: the highest score, then the leftmost, by its negated start.
+# The queue is a heap, which gives its greatest first: by score, then by negated start.
 ctypedef pair[double, Span] Candidate
 
 # Python seeds its hashes at random, so no file can be written to make these collide.
@@ -39,7 +39,7 @@ cdef class Merger:
         self.hashes.reserve(len(merges))
         for merge in merges:
             self.hashes.push_back(_hashed(_SEED, merge, 0, len(merge)))
-        self.ranks.assign(2 << len(merges).bit_length(), -1)
+        self.ranks.assign(1 << (3 * len(merges) // 2).bit_length(), -1)
         cdef int rank
         for rank in reversed(range(<int>self.hashes.size())):  # of two alike, the first counts
             self.ranks[self.slot(self.hashes[rank])] = rank
@@ -52,7 +52,7 @@ cdef class Merger:
 
     cdef int offer(
         self,
-        priority_queue[Candidate] &queue,
+        vector[Candidate] &queue,
         str word,
         Py_ssize_t start,
         Py_ssize_t middle,
@@ -71,14 +71,15 @@ cdef class Merger:
             return 0
         if self.ranks.empty():
             score = -token if self.scores is None else self.scores[token]
-        queue.push(Candidate(score, Span(-start, end)))
+        queue.push_back(Candidate(score, Span(-start, end)))
+        push_heap(queue.begin(), queue.end())
         return 0
 
     def parts(self, str word not None):
         cdef Py_ssize_t size = len(word), start, middle, end
         # Where the part at each index ends, or 0 inside a part; and where the one before starts.
         cdef vector[Py_ssize_t] ends, previous
-        cdef priority_queue[Candidate] queue
+        cdef vector[Candidate] queue
         ends.resize(size + 1)
         previous.resize(size + 1)
         for start in range(size):
@@ -86,8 +87,9 @@ cdef class Merger:
             if start:
                 self.offer(queue, word, start - 1, start, start + 1)
         while not queue.empty():
-            start, end = -queue.top().second.first, queue.top().second.second
-            queue.pop()
+            pop_heap(queue.begin(), queue.end())
+            start, end = -queue.back().second.first, queue.back().second.second
+            queue.pop_back()
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since

@@ -36,9 +36,14 @@ class Splitting:
         pipeline = self._first if first else self._later
         if pipeline.normalizer:
             text = pipeline.normalizer.normalize_str(text)
-        if pipeline.pre_tokenizer:
-            return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
-        return [text]
+        if not pipeline.pre_tokenizer:
+            return [text]
+        import tokenizers
+
+        # `pre_tokenize_str` would also work out the offsets in characters, which is slow.
+        pieces = tokenizers.PreTokenizedString(text)
+        pipeline.pre_tokenizer.pre_tokenize(pieces)
+        return [piece[0] for piece in pieces.get_splits("normalized", "byte")]
 
     def spelled(self, word: str) -> str:
         if self._cutter is self.pre_tokenizer:

@@ -31,7 +31,9 @@ class WordEncoder:
         tokens = vocabulary.tokens
         self.ids = dict(compress(zip(tokens, count()), vocabulary.kinds.translate(_IS_TEXT)))
         self._merger = Merger(self.ids, vocabulary.merges, vocabulary.scores)
-        self._bytes = {tokens[token]: token for token in vocabulary.ids_of(Kind.BYTE)}
+        self._bytes = [-1] * 256
+        for token in vocabulary.ids_of(Kind.BYTE):
+            self._bytes[int(tokens[token][1:-1], 16)] = token
         self._cache: dict[str, list[int]] = {}
 
     def exclude(self, tokens: Iterable[int]) -> None:
@@ -100,7 +102,7 @@ class WordEncoder:
             if (token := self.ids.get(part)) is not None:
                 tokens.append(token)
                 continue
-            spelled = [self._bytes.get(f"<0x{byte:02X}>", -1) for byte in part.encode()]
+            spelled = [self._bytes[byte] for byte in part.encode()]
             unknown = self._vocabulary.roles.get("unk")
             if -1 not in spelled:
                 tokens += spelled
