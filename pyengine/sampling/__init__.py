@@ -3,9 +3,15 @@
 from pyengine.sampling.constraint import Constraint, Grammars
 from pyengine.sampling.defaults import GGUF_KEYS, recommended_options
 from pyengine.sampling.logprobs import Logprob, token_logprob
-from pyengine.sampling.options import OPTIONS, Option, Options, check_option, resolve_options
+from pyengine.sampling.options import (
+    OPTIONS,
+    Grammar,
+    Option,
+    Options,
+    check_option,
+    resolve_options,
+)
 from pyengine.sampling.sampler import Sampler
-from pyengine.sampling.schemas import Grammar
 
 __all__ = [
     "GGUF_KEYS",

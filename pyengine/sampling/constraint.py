@@ -8,16 +8,14 @@ import numpy as np
 
 from pyengine.errors import Error
 from pyengine.native.graph import Floats
-from pyengine.sampling.call_grammar import calls_rule
 from pyengine.sampling.continuation import encode_continuation
-from pyengine.sampling.lark import ANY_TEXT, Rules, either, not_starting_with, refusal, without
-from pyengine.sampling.schemas import form_of
 from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
-from pyengine.text.tools import ToolUse
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+    from pyengine.text.tools import ToolUse
 
 # What to add to eight logits, for each byte of llguidance's bit mask.
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
@@ -70,7 +68,7 @@ class Grammars:
         self._trie: LLTokenizer | None = None
 
     def constraint(
-        self, schema: Any, tools: ToolUse | None = None, reasoning: Reasoning | None = None
+        self, schema: Any, tools: "ToolUse | None" = None, reasoning: Reasoning | None = None
     ) -> Constraint | None:
         """None if the reply is free. Raises ValueError for what cannot be enforced."""
         if tools is not None and not tools.tools:
@@ -79,9 +77,14 @@ class Grammars:
             return None
         from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+        from pyengine.sampling.lark import Rules, refusal
+        from pyengine.sampling.reply_grammar import reply_rule
+        from pyengine.sampling.schemas import form_of
+
         form = None if schema is None else form_of(schema)
         rules = Rules(self._tokenizer)
-        grammars = [{"lark_grammar": rules.lark(_reply(rules, form is not None, tools, reasoning))}]
+        start = reply_rule(rules, form is not None, tools, reasoning)
+        grammars = [{"lark_grammar": rules.lark(start)}]
         if form is not None:
             grammars.append({"name": "answer", "lark_grammar": form.lark})
         if self._trie is None:
@@ -92,37 +95,6 @@ class Grammars:
         if matcher.is_error():
             raise refusal(matcher.get_error())
         return Constraint(matcher, self._ends, self._size, form.parse if form else lambda _: None)
-
-
-def _reply(rules: Rules, typed: bool, tools: ToolUse | None, reasoning: Reasoning | None) -> str:
-    """Free reasoning if the model thinks aloud, then an answer or calls."""
-    answer = "@answer" if tools is None else _answer_or_calls(rules, typed, tools, reasoning)
-    if reasoning is None:
-        return answer
-    thought = rf"{rules.until(ANY_TEXT, reasoning.closer)} /\n{{1,2}}/?"
-    if reasoning.opened:
-        return f"{thought} {answer}"
-    return f"({rules.literal(reasoning.opener)} {thought})? {answer}"
-
-
-def _answer_or_calls(rules: Rules, typed: bool, tools: ToolUse, reasoning: Reasoning | None) -> str:
-    syntax = tools.syntax
-    # Free text must not look like anything else to those who read the reply.
-    starts = [syntax.unmarked, reasoning.opener if reasoning else ""]
-    text = " & ".join([ANY_TEXT, *map(not_starting_with, filter(None, starts))])
-    options = []
-    if not tools.required:
-        options.append(
-            "@answer" if typed else rules.terminal(f"{text} & {without(syntax.trigger)}")
-        )
-    if tools.callable:
-        calls = calls_rule(rules, tools)
-        at_once = typed or tools.required
-        opener = rules.literal(syntax.trigger) if at_once else rules.until(text, syntax.trigger)
-        options.append(f"{opener} {calls}")
-        if syntax.unmarked:
-            options.append(calls)
-    return either(*options)
 
 
 class _Vocabulary:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
-from pyengine.sampling.schemas import Grammar
+
+@dataclass(frozen=True)
+class Grammar:
+    """A context-free grammar for `schema=`, in llguidance's Lark syntax or llama.cpp's GBNF."""
+
+    text: str
+
 
 Schema = Mapping[str, Any] | type | re.Pattern[str] | Sequence[str] | Grammar
 Tool = Mapping[str, Any] | Callable[..., Any]

@@ -1,11 +1,13 @@
 """The forms that `schema=` takes: each becomes a grammar and a way to parse the reply."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pyengine.sampling.options import Grammar
+from pyengine.sampling.patterns import UNWRITABLE, terminal_of, within_json
 from pyengine.text.tools.json_schema import JsonSchema, keywords, subschemas
 from pyengine.text.tools.python_types import translate
 
@@ -26,14 +28,7 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _TIME = r"\d\d:\d\d:[0-5]"
 _CALENDAR = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}T{_TIME}"}
-_REGEX_FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s"}
-
-
-@dataclass(frozen=True)
-class Grammar:
-    """A context-free grammar for `schema=`, in llguidance's Lark syntax or llama.cpp's GBNF."""
-
-    text: str
+_NEAREST_TO_ZERO = 1e-30  # llguidance spells a bound out digit by digit
 
 
 class Form(NamedTuple):
@@ -49,7 +44,7 @@ def form_of(schema: Any) -> Form:
         lark = f"start: {json_rule(prepared(typed.schema))}"
         return Form(lark, lambda text: typed.build(json.loads(text)))
     if isinstance(schema, re.Pattern):
-        return Form(f"start: {_regex_of(schema)}", str)
+        return Form(f"start: {terminal_of(schema)}", str)
     if isinstance(schema, Grammar):
         return Form(_lark_of(schema), str)
     if not schema or not all(isinstance(choice, str) and choice for choice in schema):
@@ -66,6 +61,9 @@ def prepared(schema: Mapping[str, Any]) -> JsonSchema:
         raise ValueError(f"the schema is not JSON: {error}") from None
     for part in parts:
         _check_keywords(part)
+        _check_values(part)
+        _narrow_bounds(part)
+        _narrow_patterns(part)
         part.pop("$schema", None)
     # Closing an object only narrows it, unless it is merged with another or compared to one.
     if not any(_combines(keywords(part)) for part in parts):
@@ -81,16 +79,49 @@ def _check_keywords(part: JsonSchema) -> None:
     if unknown := keywords(part) - ENFORCED:
         names = ", ".join(map(repr, sorted(unknown)))
         raise ValueError(f"the schema keyword {names:.200} cannot be enforced; remove it")
-    for name in keywords(part):
-        for value in part[name] if isinstance(part[name], list) else [part[name]]:
-            if isinstance(value, int) and abs(value) > 2**53:  # llguidance would round it
-                raise ValueError(f"the schema keyword {name!r} cannot be enforced beyond 2**53")
     least, required = part.get("minProperties"), part.get("required", [])
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
         raise ValueError(f"the schema keyword 'required' takes a list of names, not {required!r}")
     # A grammar can count keys, but cannot keep a model from writing one of them twice.
     if isinstance(least, int) and least > len(required) + 1:
         raise ValueError(f"the schema keyword 'minProperties' cannot be enforced at {least}")
+
+
+def _check_values(part: JsonSchema) -> None:
+    """llguidance would round a huge integer, and leave out a control character."""
+    for name in keywords(part) - {"pattern", "patternProperties"}:
+        for value in _leaves(part[name], deep=name in ("enum", "const")):
+            if isinstance(value, int) and abs(value) > 2**53:
+                raise ValueError(f"the schema keyword {name!r} cannot be enforced beyond 2**53")
+            if isinstance(value, str) and (found := re.search(f"[{UNWRITABLE}]", value)):
+                raise ValueError(f"the schema keyword {name!r} cannot hold {found[0]!r}")
+
+
+def _leaves(value: Any, deep: bool) -> Iterator[Any]:
+    """The scalars of a value. Unless `deep`, an object is a schema, and only its keys count."""
+    if isinstance(value, dict):
+        value = [*value, *(value.values() if deep else ())]
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, deep)
+    else:
+        yield value
+
+
+def _narrow_bounds(part: JsonSchema) -> None:
+    """llguidance lets the whole number through for 0 < x < 0.5, or for -1.5 < x < -1."""
+    for name, inwards in ("exclusiveMinimum", 1), ("exclusiveMaximum", -1):
+        bound = part.get(name)
+        if isinstance(bound, int | float) and not isinstance(bound, bool) and bound * inwards >= 0:
+            nearest = math.nextafter(bound, inwards * math.inf)
+            part[name] = nearest if bound else inwards * _NEAREST_TO_ZERO
+
+
+def _narrow_patterns(part: JsonSchema) -> None:
+    if isinstance(pattern := part.get("pattern"), str):
+        part["pattern"] = within_json(pattern)
+    if isinstance(named := part.get("patternProperties"), dict):
+        part["patternProperties"] = {within_json(key): value for key, value in named.items()}
 
 
 def _combines(rules: set[str]) -> bool:
@@ -116,22 +147,6 @@ def json_rule(schema: JsonSchema) -> str:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def regex(pattern: str) -> str:
-    r"""A Lark terminal. \d and \w are ASCII, as nobody wants a postcode in Tamil digits."""
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
-def _regex_of(pattern: re.Pattern[str]) -> str:
-    if not isinstance(pattern.pattern, str):
-        raise TypeError("schema's regular expression must be compiled from str, not bytes")
-    if pattern.flags & re.VERBOSE:
-        raise ValueError("schema's regular expression cannot be re.VERBOSE; write it on one line")
-    flags = "".join(letter for flag, letter in _REGEX_FLAGS.items() if pattern.flags & flag)
-    return regex(f"(?{flags}){pattern.pattern}" if flags else pattern.pattern)
 
 
 def _lark_of(grammar: Grammar) -> str:

@@ -54,6 +54,9 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
         ({"enum": [2**53 + 1]}, "enum"),
+        ({"const": {"a": [2**53 + 1]}}, "const"),
+        ({"enum": ["a\x1b"]}, r"enum.*x1b"),
+        (record(**{"a\x01": DIGIT}), "x01"),
         ({"const": {1, 2}}, "not JSON"),
         (re.compile(r"(a)\1"), "backreferences"),
         (re.compile("a  # first\n b", re.X), "VERBOSE"),
@@ -91,12 +94,30 @@ def test_what_cannot_be_enforced_is_refused_by_name(schema, named, constrain):
             ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"', '"2023-04-31"'],
         ),
         (text(format="date-time"), ['"2024-02-29T23:59:59Z"'], ['"2024-02-29T23:59:60Z"']),
+        (text(pattern=r'^[^"\\]+$'), ['"a"', r'"\n"'], [r'"\""', r'"\\"']),
+        (text(pattern=r"^(a\x01|b|\xe9)$"), ['"b"', '"é"'], ['"a"']),
+        (text(pattern=r"^\[[^[\]]\]$"), ['"[a]"'], ['"[[]"', '"[]]"']),
+        (
+            {"type": "object", "patternProperties": {'^[^"]$': {}}, "additionalProperties": False},
+            ['{"a": 1}'],
+            [r'{"\"": 1}'],
+        ),
+        (re.compile(r"[a[][b]"), ["[b", "ab"], ["a", "b"]),
+        (re.compile(r"a\sb", re.ASCII), ["a b"], ["a\xa0b"]),
         (DIGIT | {"x-guidance": {"lenient": True}, "x-note": 1}, ["1"], ["10"]),
     ],
     ids=str,
 )
 def test_each_form_allows_exactly_its_language(schema, good, bad, constrain, tokenizer):
     assert [reply for reply in good + bad if accepts(constrain(schema), tokenizer, reply)] == good
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0.5), (-1.5, -1), (-0.1, 0), (0.1, 0.15), (0, 10)])
+def test_no_reply_is_parsed_as_an_exclusive_bound(low, high, constrain, tokenizer):
+    schema = {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
+    replies = ["-0", "-0.0", *map(str, [low, high, low + 1e-3, high - 1e-3])]
+    allowed = [reply for reply in replies if accepts(constrain(schema), tokenizer, reply)]
+    assert allowed == [reply for reply in replies if low < float(reply) < high]
 
 
 class Size(enum.Enum):

@@ -143,6 +143,16 @@ def test_arguments_outside_the_schema_cannot_be_written(family, change, use, gra
 
 
 @families
+def test_an_anchor_holds_in_any_branch_of_a_pattern(family, use, grammars, tokenizer):
+    def pick(code: Annotated[str, {"pattern": "(^a$)|(^b$)"}]): ...
+
+    tools = use(family, [pick])
+    for code in "a", "b", "xa", "bx":
+        text = as_written(tools, ToolCall("1", "pick", {"code": code}))
+        assert accepts(grammars.constraint(None, tools), tokenizer, text) == (len(code) == 1)
+
+
+@families
 def test_tool_choice(family, use, grammars, tokenizer):
     call = ToolCall("1", "book_nothing", {})
     once, twice = as_written(use(family), call), as_written(use(family), call, call)
