@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from mpi4py import MPI
 from mpi4py.MPI import COMM_WORLD as WORLD
 
 import pyengine
@@ -101,6 +102,14 @@ def hold(folder, timeout, length):
     if sys.stdin.readline():
         while True:
             model.generate([5], ignore_eos=True)
+
+
+def finalize(folder):
+    model = load(folder, comm=WORLD)
+    say(len(model.generate([5], **EXACT).tokens))
+    MPI.Finalize()
+    time.sleep(0.1)  # in which a ring that was still moving would call MPI
+    model.close()
 
 
 def absent(folder):

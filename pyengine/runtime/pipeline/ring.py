@@ -30,8 +30,9 @@ class Ring:
 
     def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
         """The job is ended if the previous rank says nothing for `timeout` seconds."""
-        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
-            raise Error("A pipeline needs MPI to be initialized with threads, as mpi4py's default.")
+        # Our lock cannot keep that thread's calls apart from the program's, or another ring's.
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise Error("A pipeline needs MPI's thread level 'multiple', as is mpi4py's default.")
         self.rank, self.size = comm.rank, comm.size
         self._next, self._previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         self._timeout = timeout
@@ -44,6 +45,8 @@ class Ring:
         self._comm = self._joined(comm)
         threading.Thread(target=self._keep_moving, name="pyengine-ring", daemon=True).start()
         atexit.register(self.close)
+        # A program may call Finalize itself, which first deletes COMM_SELF's attributes.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.close()), None)
 
     def send(self, message: bytes) -> None:
         """Returns at once."""

@@ -92,6 +92,16 @@ def test_split_needs_ranks(folders):
         load(folders(), split=[1, 1])
 
 
+def test_a_program_may_finalize_mpi_with_its_model_open(folders):
+    assert results(2, "finalize", folders()) == [EXACT["max_tokens"]]
+
+
+def test_a_thread_level_that_is_too_low_is_refused(folders, monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "serialized")
+    status, _, errors = finished("-n", 2, *PYENGINE, "run", "--pipeline", "-m", folders(), "Hi")
+    assert status and "thread level 'multiple'" in errors
+
+
 def test_a_rank_that_never_loads_ends_the_job(folders):
     status, _, errors = finished("-n", 2, *PROGRAMS, "absent", folders())
     assert status and "not every rank called load within 1 s" in errors
