@@ -1,16 +1,25 @@
 """Finding the tokens that are matched whole, before text is cut into words."""
 
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Container, Iterable, Iterator
 
 from pyengine.text.vocabulary import Vocabulary
+
+# Unicode's white space. Python's also has four separators, \x1c to \x1f.
+_BLANKS = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+_WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc")
 
 
 class AddedTokens:
     """Matches leftmost, then longest. Gemma has thousands, too many for one regular expression."""
 
-    def __init__(self, vocabulary: Vocabulary, ids: Iterable[int]) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self, vocabulary: Vocabulary, ids: Iterable[int], single_words: Container[int] = ()
+    ) -> None:
+        self._vocabulary, self._single_words = vocabulary, single_words
         self.ids = {vocabulary.tokens[token]: token for token in ids if vocabulary.tokens[token]}
         lengths: dict[str, set[int]] = {}
         for spelling in self.ids:
@@ -27,15 +36,17 @@ class AddedTokens:
             if token is None:
                 position = start + 1
                 continue
-            before = text[done:start]
-            if before := before.rstrip() if token in self._vocabulary.strips_left else before:
+            position = start + len(self._vocabulary.tokens[token])
+            if token in self._single_words and _within_word(text, start, position):
+                continue
+            stripped = _BLANKS if token in self._vocabulary.strips_left else ""
+            if before := text[done:start].rstrip(stripped):
                 yield before
             yield token
-            done = start + len(self._vocabulary.tokens[token])
             if token in self._vocabulary.strips_right:
-                while text[done : done + 1].isspace():
-                    done += 1
-            position = done
+                while position < len(text) and text[position] in _BLANKS:
+                    position += 1
+            done = position
         if done < len(text):
             yield text[done:]
 
@@ -44,3 +55,8 @@ class AddedTokens:
             if (token := self.ids.get(text[start : start + length])) is not None:
                 return token
         return None
+
+
+def _within_word(text: str, start: int, end: int) -> bool:
+    neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+    return any(unicodedata.category(each).startswith(_WORD_CATEGORIES) for each in neighbours)

@@ -1,5 +1,6 @@
 """Reading a vocabulary from the files of a hub folder."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.text.sentencepiece import sentencepiece_vocabulary
 from pyengine.text.splitting import PRE_TOKENIZERS, SPACE, Splitting, Step, flattened
 from pyengine.text.vocabulary import BYTE_SPELLING, Kind, Vocabulary, padding
+
+logger = logging.getLogger(__name__)
 
 Json = Mapping[str, Any]
 
@@ -92,11 +95,19 @@ def _from_description(description: Json) -> Vocabulary:
         scores=scores,
         unigram=algorithm == "Unigram",
         whole_words=bool(model.get("ignore_merges")),
+        fuses_unknown=algorithm == "Unigram" or bool(model.get("fuse_unk")),
         roles={} if unknown is None else {"unk": unknown},
     )
-    vocabulary.splitting.words("")  # steps that cannot be run are refused now
+    _check_spaces(vocabulary.splitting)  # and steps that cannot be run are refused now
     vocabulary = _with_added(vocabulary, description.get("added_tokens", ()))
     return _with_frame(vocabulary, description.get("post_processor"))
+
+
+def _check_spaces(splitting: Splitting) -> None:
+    """The file's decoder is not run: text is what the tokens spell, with ▁ for a space."""
+    spelled = "".join(splitting.words("a a"))
+    if not splitting.byte_level and " " not in spelled.replace(SPACE, " "):
+        logger.warning("the tokenizer spells 'a a' as %r, so decoded text lacks spaces", spelled)
 
 
 def _by_id(ids: Mapping[str, int]) -> tuple[list[str], bytearray]:
@@ -205,6 +216,7 @@ def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabul
         kinds=bytes(kinds),
         strips_left=vocabulary.strips_left | {t for t in added if added[t].get("lstrip")},
         strips_right=vocabulary.strips_right | {t for t in added if added[t].get("rstrip")},
+        single_words=vocabulary.single_words | {t for t in added if added[t].get("single_word")},
     )
 
 

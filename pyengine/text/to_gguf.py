@@ -71,11 +71,8 @@ def _kinds(vocabulary: Vocabulary) -> np.ndarray:
 def _pre_tokenizer(vocabulary: Vocabulary) -> str:
     """One rule can be written in many ways, so it is recognised by what it does."""
     words = vocabulary.splitting.words(_PROBE)
-    alike = {
-        name: rule for name, rule in PRE_TOKENIZERS.items() if rule.splitting.words(_PROBE) == words
-    }
-    for name, rule in alike.items():
-        if rule.whole_words == vocabulary.whole_words:
+    for name, rule in PRE_TOKENIZERS.items():
+        if rule.whole_words == vocabulary.whole_words and rule.splitting.words(_PROBE) == words:
             return name
     raise UnsupportedModelError(
         "GGUF has no name for the way this tokenizer cuts text into words; "

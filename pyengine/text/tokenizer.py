@@ -42,7 +42,7 @@ class Tokenizer:
         unmarked = {t for t in added if _LOOKS_LIKE_CONTROL.fullmatch(vocabulary.tokens[t])}
         controls = {*marked, *unmarked, *spelled_ends}
         self.controls = AddedTokens(vocabulary, controls)
-        self._user_defined = AddedTokens(vocabulary, added - controls)
+        self._user_defined = AddedTokens(vocabulary, added - controls, vocabulary.single_words)
         self._words.exclude(unmarked | spelled_ends)
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())

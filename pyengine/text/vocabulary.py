@@ -41,9 +41,11 @@ class Vocabulary:
     unigram: bool = False  # the scores are a unigram model's, and nothing is joined
     whole_words: bool = False  # a word that is a token is taken without joining
     whole_line_breaks: bool = False  # likewise, but only a run of line breaks
+    fuses_unknown: bool = True  # a run of unknown characters is one unknown token
     # Added tokens that swallow the white space before or after them.
     strips_left: frozenset[int] = frozenset()
     strips_right: frozenset[int] = frozenset()
+    single_words: frozenset[int] = frozenset()  # added tokens that never match inside a word
     roles: Mapping[str, int] = field(default_factory=dict)  # "bos", "eos", "unk", "pad"...
     end_tokens: frozenset[int] = frozenset()  # those that the files name beside "eos"
     add_bos: bool = False

@@ -108,6 +108,6 @@ class WordEncoder:
                 tokens += spelled
             elif unknown is None:
                 raise ValueError(f"the vocabulary has no token for {part!r}")
-            elif tokens[-1:] != [unknown]:
+            elif tokens[-1:] != [unknown] or not self._vocabulary.fuses_unknown:
                 tokens.append(unknown)
         return tokens
