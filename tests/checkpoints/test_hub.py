@@ -178,12 +178,13 @@ def test_what_happens_to_be_cached_does_not_choose_the_model(hub, tmp_path, othe
 
 
 def test_the_librarys_own_listing_spares_the_request(hub, tmp_path):
-    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
 
     open_checkpoint("owner/model")
     root = tmp_path / "cache/models--owner--model"
     shutil.rmtree(root / ".pyengine")
-    write_tree_cache(root, COMMIT, dict.fromkeys(hub.commits[COMMIT], TreeCacheEntry(1, "a")))
+    listing = dict.fromkeys(hub.commits[COMMIT], trees.TreeCacheEntry(1, "a"))
+    trees.write_tree_cache(root, COMMIT, listing)
     hub.requests.clear()
     assert open_checkpoint("owner/model").tensors and not hub.requests
 

@@ -45,10 +45,13 @@ def test_gpt2_needs_no_merges():
     check(tokenizer_of(metadata), cases)
 
 
-def test_the_longest_token_round_trips():
-    tokenizer = load_tokenizer(vectors("gpt-2")[0])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder"])
+def test_the_longest_token_and_runs_of_spaces_round_trip(name):
+    tokenizer = load_tokenizer(vectors(name)[0])
     longest = max(range(tokenizer.size), key=lambda token: len(tokenizer.token_bytes(token)))
-    assert tokenizer.encode(tokenizer.decode([longest])) == [longest]
+    assert tokenizer.encode(tokenizer.decode([longest]), add_special=False) == [longest]
+    for text in (" " * count + "a" for count in range(1, 201)):
+        assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_phi3_swallows_white_space_after_its_tokens():
