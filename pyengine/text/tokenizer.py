@@ -4,7 +4,6 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from itertools import repeat
 
 from pyengine.text.added import AddedTokens
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
@@ -33,7 +32,7 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
         self._words = WordEncoder(vocabulary)
-        self._shown = cache(partial(_shown, vocabulary))
+        self._shown = [cache(partial(_shown, vocabulary, special)) for special in (False, True)]
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         self._marked = {vocabulary.tokens[token]: token for token in marked}
@@ -80,7 +79,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Control tokens are left out, unless `special` asks for them."""
-        data = b"".join(map(self._shown, map(operator.index, ids), repeat(special)))
+        data = b"".join(map(self._shown[bool(special)], map(operator.index, ids)))
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
 
@@ -120,7 +119,7 @@ def _checked(vocabulary: Vocabulary, token: int) -> int:
     return token
 
 
-def _shown(vocabulary: Vocabulary, token: int, special: bool) -> bytes:
+def _shown(vocabulary: Vocabulary, special: bool, token: int) -> bytes:
     silent = vocabulary.kinds[_checked(vocabulary, token)] in _SILENT
     return b"" if silent and not special else _bytes_of(vocabulary, token)
 
