@@ -1,9 +1,12 @@
 """Imports point one way, so that each part can be read and changed without those above it."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.models import tiny_model
 
 import pyengine
 
@@ -52,3 +55,25 @@ def test_every_part_has_its_place():
 def test_a_part_imports_only_what_lies_below_it(part):
     extra = {path.name: imported(path) - allowed(part) for path in FILES if part_of(path) == part}
     assert {name: names for name, names in extra.items() if names} == {}
+
+
+UNNEEDED = [
+    "asyncio", "gguf", "huggingface_hub", "jinja2", "llguidance", "pyengine.conversion",
+    "pyengine.runtime.pipeline", "pyengine.runtime.scoring", "pyengine.runtime.store",
+    "pyengine.sampling.schemas", "pyengine.text.from_hub", "pyengine.text.tools",
+]  # fmt: skip
+
+
+def modules_after(program):
+    code = f"import sys, pyengine, pyengine.cli; {program}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_short_jobs_import_no_feature_that_they_do_not_use(tmp_path):
+    path = tmp_path / "model.gguf"
+    arguments = ["convert", str(tiny_model("llama", tmp_path / "source")), str(path)]
+    assert "numpy" not in modules_after("pass")
+    converting = modules_after(f"pyengine.cli.main({arguments})")
+    assert converting.isdisjoint(["gguf", "pyengine.runtime", "tqdm"])
+    running = modules_after(f"pyengine.load({str(path)!r}, threads=1).generate('a', max_tokens=1)")
+    assert running.intersection(UNNEEDED) == set()

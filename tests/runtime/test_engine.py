@@ -92,16 +92,6 @@ def test_a_program_may_end_in_the_middle_of_a_step_and_nothing_is_printed(folder
     assert in_child(program, folders(max_position_embeddings=2**18)) == ""
 
 
-def test_a_local_model_imports_only_what_it_uses(folders, model, tmp_path):
-    program = """
-        import sys, pyengine
-        assert "numpy" not in sys.modules
-        pyengine.load(sys.argv[1]).generate("a", max_tokens=2)
-        print(*{"asyncio", "gguf", "huggingface_hub", "jinja2", "llguidance"} & set(sys.modules))
-    """
-    assert in_child(program, model.save(tmp_path / "model.gguf")).split() == []
-
-
 @linux
 def test_memory_descriptors_and_threads_stay_level(folders):
     program = """
