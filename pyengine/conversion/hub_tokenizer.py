@@ -41,7 +41,7 @@ def added_tokens(vocabulary: Vocabulary) -> list[Json]:
             "special": vocabulary.kinds[token] != Kind.USER_DEFINED,
             "lstrip": token in vocabulary.strips_left,
             "rstrip": token in vocabulary.strips_right,
-            "single_word": False,
+            "single_word": token in vocabulary.single_words,
             "normalized": False,
         }
         for token in sorted(vocabulary.ids_of(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
@@ -62,7 +62,7 @@ def model(vocabulary: Vocabulary) -> Json:
     return {
         "type": "BPE",
         "unk_token": None if unknown is None else vocabulary.tokens[unknown],
-        "fuse_unk": True,
+        "fuse_unk": vocabulary.fuses_unknown,
         "byte_fallback": byte_fallback,
         "ignore_merges": vocabulary.whole_words,
         "vocab": {spelling: token for token, spelling in enumerate(vocabulary.tokens)},

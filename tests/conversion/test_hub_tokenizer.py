@@ -40,6 +40,15 @@ def test_small_vocabularies(metadata):
     assert_exported_alike(tokenizer_of(metadata))
 
 
+def test_whole_word_tokens_and_unfused_unknowns_are_kept(tmp_path):
+    original = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0, "a": 1}, [], unk_token="?"))
+    original.add_tokens([tokenizers.AddedToken("zq", single_word=True, normalized=False)])
+    original.save(str(tmp_path / "tokenizer.json"))
+    description = tokenizer_description(load_tokenizer(tmp_path).vocabulary)
+    exported = tokenizers.Tokenizer.from_str(json.dumps(description))
+    assert exported.encode("azq").ids == original.encode("azq").ids == [1, 0, 0]
+
+
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3", "starcoder"])
 def test_real_vocabularies(name):
     assert_exported_alike(load_tokenizer(real.shared(f"tokenizer-vectors/ggml-vocab-{name}.gguf")))
