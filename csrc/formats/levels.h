@@ -2,13 +2,11 @@
 #pragma once
 
 #include "bits.h"
+#include "iq4_levels.h"
 
 INLINE void to_levels(Words (&codes)[8], Words levels) {
     UNROLLED_FOR (int i = 0; i < 8; i++) codes[i] = pick_bytes(levels, codes[i]);
 }
-
-constexpr int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                   1,    13,   25,  38,  53,  69,  89,  113};
 
 // scale, nibbles[16]
 struct IQ4_NL : Format<32, 18, SignedBlock> {
@@ -16,7 +14,7 @@ struct IQ4_NL : Format<32, 18, SignedBlock> {
         Block block;
         block.scale() = rows.half(0);
         split_nibbles(block.codes, rows.at(2));
-        to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS)));
+        to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS<int8_t>)));
         emit(block);
     }
 };
@@ -31,7 +29,7 @@ struct IQ4_XS : Format<256, 136, SignedBlock> {
             Words six_bits = (head[1] >> 4 * sub & 15) | (head[0] >> (12 + 2 * sub) & 48);
             block.scale() = scale * to_floats((Ints)six_bits - 32);
             split_nibbles(block.codes, rows.at(8 + 16 * sub));
-            to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS)));
+            to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS<int8_t>)));
             emit(block);
         }
     }

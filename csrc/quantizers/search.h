@@ -1,6 +1,7 @@
 // How a group of weights is laid on a grid of levels: weight = scale * level + offset.
 #pragma once
 
+#include "../formats/iq4_levels.h"
 #include "floats.h"
 
 namespace quantizers {
@@ -19,8 +20,7 @@ struct EvenGrid {
 
 // IQ4_NL's levels, which crowd where weights do.
 struct BellGrid {
-    static constexpr float levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                         1,    13,   25,  38,  53,  69,  89,  113};
+    static constexpr const float *levels = IQ4_LEVELS<float>;
     static constexpr float lowest = levels[0], highest = levels[15];
     static constexpr float end_step = levels[1] - levels[0];
 
@@ -40,7 +40,7 @@ struct BellGrid {
     }();
 
     template <class Vector, class Entry>
-    static Vector look_up(const Entry* entries, Floats number) {
+    static Vector look_up(const Entry *entries, Floats number) {
         const Ints cell = truncated(2 * (number - lowest));
         return Vector{entries[cell[0]], entries[cell[1]], entries[cell[2]], entries[cell[3]]};
     }
@@ -87,7 +87,7 @@ struct Group {
     float low, high;
 
     Group() = default;
-    explicit Group(const float* from) {
+    explicit Group(const float *from) {
         memcpy(weights, from, sizeof weights);
         Floats lows = weights[0], highs = weights[0];
         for (Floats weight : weights) lows = lesser(lows, weight), highs = greater(highs, weight);
@@ -104,7 +104,7 @@ struct Group {
         return {extreme() / Grid::lowest, 0};
     }
 
-    void write_codes(Fit fit, uint8_t* codes) const {
+    void write_codes(Fit fit, uint8_t *codes) const {
         const Ruler<Grid> ruler(fit);
         int32_t wide[Size];
         for (int i = 0; i < vectors; i++) {
@@ -125,7 +125,7 @@ struct Search : Group<Grid, Size> {
     float total_importance, weighted_sum;
 
     Search() = default;
-    explicit Search(const float* from) : Base(from) {
+    explicit Search(const float *from) : Base(from) {
         Floats magnitudes = {}, total = {}, weighted = {};
         for (Floats weight : weights) magnitudes += magnitude(weight);
         const float typical = sum(magnitudes) / Size;
@@ -214,7 +214,7 @@ struct SuperBlock {
     int scales[groups], offsets[groups];
     uint8_t codes[size];
 
-    explicit SuperBlock(const float* weights) {
+    explicit SuperBlock(const float *weights) {
         Part parts[groups];
         Fit ideal[groups], largest = {};
         for (int g = 0; g < groups; g++) {
@@ -236,7 +236,7 @@ struct SuperBlock {
     }
 
     // The multiples nearest to the ideal are often not the best, so their neighbours are tried.
-    Fit settle(int g, const Part& part, Fit ideal) {
+    Fit settle(int g, const Part &part, Fit ideal) {
         const Fit unit = {scale_unit.value(), -offset_unit.value()};
         const int scale = nearest_multiple(ideal.scale, unit.scale);
         const int offset = nearest_multiple(ideal.offset, unit.offset);
