@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -27,28 +27,30 @@ class Weights(Protocol):
     def data(self) -> NDArray[np.uint8]: ...
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Operation:
     """One run of a kernel. csrc/kernels says what `sizes` and `factors` mean to each."""
 
-    kernel: str
-    inputs: tuple[Value | Floats, ...]
-    width: int
-    sizes: tuple[int, ...] = ()
-    factors: tuple[float, ...] = ()
-    weights: tuple[Weights, ...] = ()
-    state: int = 0  # floats that each sequence carries from token to token
-    parts: int = 1  # shares of that state which threads may advance independently
-    serial: int = field(default_factory=itertools.count().__next__)
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        kernel: str,
+        inputs: tuple[Value | Floats, ...],
+        width: int,
+        sizes: tuple[int, ...] = (),
+        factors: tuple[float, ...] = (),
+        weights: tuple[Weights, ...] = (),
+        state: int = 0,  # floats that each sequence carries from token to token
+        parts: int = 1,  # shares of that state which threads may advance independently
+    ) -> None:
+        self.kernel, self.inputs, self.width, self.weights = kernel, inputs, width, weights
+        self.sizes, self.factors, self.state, self.parts = sizes, factors, state, parts
+        self.values = [each for each in inputs if isinstance(each, Value)]  # made by others
+        self.serial = next(self._serials)
 
     @property
     def result(self) -> Value:
         return Value(self, 0, self.width)
-
-    @property
-    def values(self) -> list[Value]:
-        """The inputs that other operations make."""
-        return [operand for operand in self.inputs if isinstance(operand, Value)]
 
 
 @dataclass(frozen=True)

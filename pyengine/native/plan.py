@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyengine.native import kernels
@@ -24,8 +23,7 @@ class Place(NamedTuple):
     stride: int
 
 
-@dataclass(frozen=True)
-class Phase:
+class Phase(NamedTuple):
     kind: Kind
     operations: list[Operation]
     every_row: set[Operation]
