@@ -10,15 +10,8 @@ enum {
     QUERY_ROWS = 48,    // the queries that share one pass over a span
     MAX_HEAD_SIZE = 1024,
     MAX_INPUTS = 5,
-    BLOCK_COLUMNS = 32,  // of quantized weights and activations
+    BLOCK_COLUMNS = 32,  // of weights and activations that are multiplied as integers
     FLOAT_COLUMNS = 8,   // float weights are taken this many columns at a time
-};
-
-// The activations that every quantized weight format multiplies.
-struct QuantizedBlock {
-    int8_t codes[BLOCK_COLUMNS];
-    float scale;
-    int32_t negated_sums[3];  // of the first 16 codes, of the last 16, and of all
 };
 
 // One token's share of an operation.
@@ -42,7 +35,7 @@ struct NamedKernel {
 // outputs[t][row] = the dot product of that row of `weights` and inputs[t]
 struct Product {
     const uint8_t *weights;
-    const uint32_t *grid;  // the format's codebook, if it has one
+    const uint16_t *grid;  // the format's codebook, if it has one
     size_t row_bytes;
     int rows, columns, tokens;
     const void **inputs;
@@ -52,7 +45,8 @@ struct Product {
 struct WeightFormat {
     const char *name;
     int block_values, block_bytes;
-    bool quantized;  // its inputs are QuantizedBlocks, not floats
+    const char *rounding;  // the row kernel that prepares its inputs; empty if they stay floats
+    int input_bytes;       // for each block
     // Computes one strip of rows, and prefetches a strip's worth of bytes from `upcoming`.
     void (*multiply)(const Product *product, int strip, const uint8_t *upcoming, void *scratch);
     RowKernel decode_row;  // inputs: the row's bytes, the codebook

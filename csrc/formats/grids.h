@@ -1,11 +1,61 @@
 // Indices into a codebook of short vectors, which pyengine/native/weights.py lays out: sixteen
-// level bytes (64 plus each magnitude from 0, 64 minus it from 8), then a word for each entry.
-// Value j of an entry is a nibble of byte j % 4, the low one first: the rank of its magnitude.
+// level bytes (64 plus each magnitude from 0, 64 minus it from 8), then 16 bits for each entry.
+// An entry holds the rank of each value's magnitude, in the order that `Grid` expects.
 #pragma once
 
 #include "bits.h"
 
-INLINE Words grid_entry(const Rows &rows, Words index) { return gather(rows.grid + 4, index); }
+// All the entries of one stored block, two in each word. `indices(sub, i)` gives word i of the
+// PAIRS that each 32 columns have.
+template <int ENTRIES, int PAIRS = 2>
+struct Entries {
+    Words pairs[8][PAIRS];
+
+    template <class Indices>
+    INLINE Entries(const Rows &rows, Indices indices) {
+        const uint16_t *table = rows.grid + 8;
+        for (int sub = 0; sub < 8; sub++)
+            UNROLLED_FOR (int i = 0; i < PAIRS; i++) pairs[sub][i] = indices(sub, i);
+#ifdef LARGEST_LOOK_UP
+        if constexpr (ENTRIES <= LARGEST_LOOK_UP) {
+            for (auto &words : pairs)
+                UNROLLED_FOR (Words &pair : words) pair = look_up<ENTRIES>(table, pair);
+            return;
+        }
+#endif
+        for (auto &words : pairs) {  // `opaque` keeps this on the scalar units, which are idle
+            uint16_t *halves = opaque((uint16_t *)words);
+            UNROLLED_FOR (int i = 0; i < 2 * LANES * PAIRS; i += 2) {
+                uint32_t both = opaque(load<uint32_t>(halves + i));
+                halves[i] = table[both & 0xffff], halves[i + 1] = table[both >> 16];
+            }
+        }
+    }
+
+    // The ranks of eight columns: that of column j is a nibble of byte j % 4, the low one first.
+    INLINE Words eight(int sub, int i) const {
+        if constexpr (PAIRS == 2) {  // one entry, at two bits a rank
+            Words entry = field(pairs[sub][i / 2], i % 2 * 16, 16);
+            return (entry | entry << 14) & 0x33333333;
+        } else {  // two entries, at four
+            Words both = pairs[sub][i], swapped = (both ^ both >> 12) & 0xf0f0;
+            return both ^ swapped ^ swapped << 12;
+        }
+    }
+};
+
+// Bytes 2 * pair and 2 * pair + 1 of each word, in its two halves.
+INLINE Words byte_pair(Words words, int pair) {
+    Words own_bytes = (Words)(lane_numbers() % 4 * each_byte(4)) + each_byte(2 * pair) + 0x10000;
+    return pick_bytes(words, own_bytes) & 0x00ff00ff;
+}
+
+// `count` bits from bit `from`, and as many from `gap` bits later, above the bytes of a byte_pair.
+INLINE Words high_pair(Words words, int from, int count, int gap) {
+    Words bits = words >> from;
+    uint32_t mask = (1u << count) - 1;
+    return (bits << 8 & mask << 8) | (bits << (24 - gap) & mask << 24);
+}
 
 // Moves seven sign bits to the top bits of the first seven values' nibbles.
 INLINE Words seven_signs(Words bits) { return (bits & 127) * 0x01020408 & 0x08888888; }
@@ -30,14 +80,14 @@ struct IQ2_XXS : Format<256, 66, CodeBlock<127, 64>> {
         Words levels = byte_table(rows.grid);
         Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<16>(2);
+        Entries<256> entries(rows, [&](int sub, int i) { return byte_pair(words[2 * sub], i); });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
-            Words indices = words[2 * sub], signs = words[2 * sub + 1];
+            Words signs = words[2 * sub + 1];
             block.scale() = scale * odd_number(signs >> 28);
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words entry = grid_entry(rows, field(indices, 8 * i, 8));
-                set_eight(block.codes + 2 * i, entry | even_signs(signs >> 7 * i), levels);
-            }
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                set_eight(block.codes + 2 * i, entries.eight(sub, i) | even_signs(signs >> 7 * i),
+                          levels);
             emit(block);
         }
     }
@@ -50,14 +100,14 @@ struct IQ2_XS : Format<256, 74, CodeBlock<127, 64, 2>> {
         Floats scale = rows.half(0) * 0.125f;
         auto shorts = rows.at<16>(2);
         auto tail = rows.at(58);
+        Entries<512> entries(rows, [&](int sub, int i) { return shorts[2 * sub + i] & 0x1ff01ff; });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             UNROLLED_FOR (int part = 0; part < 2; part++)
                 block.scale(part) = scale * odd_number(field(tail, 64 + 8 * sub + 4 * part, 4));
             UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words both = shorts[2 * sub + i / 2] >> i % 2 * 16;
-                set_eight(block.codes + 2 * i, grid_entry(rows, both & 511) | even_signs(both >> 9),
-                          levels);
+                Words signs = even_signs(shorts[2 * sub + i / 2] >> (9 + i % 2 * 16));
+                set_eight(block.codes + 2 * i, entries.eight(sub, i) | signs, levels);
             }
             emit(block);
         }
@@ -70,16 +120,17 @@ struct IQ2_S : Format<256, 82, CodeBlock<127, 64, 2>> {
         Words levels = byte_table(rows.grid);
         Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<20>(2);
+        Entries<1024> entries(rows, [&](int sub, int i) {
+            return byte_pair(words[sub], i) |
+                   high_pair(words[16 + sub / 4], sub % 4 * 8 + 4 * i, 2, 2);
+        });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             UNROLLED_FOR (int part = 0; part < 2; part++)
                 block.scale(part) = scale * odd_number(field(words, 8 * (72 + sub) + 4 * part, 4));
-            Words high = field(words, 8 * (64 + sub), 8);
             UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words entry =
-                    grid_entry(rows, field(words[sub], 8 * i, 8) | field(high, 2 * i, 2) << 8);
-                set_eight(block.codes + 2 * i, entry | eight_signs(words[8 + sub] >> 8 * i),
-                          levels);
+                Words signs = eight_signs(words[8 + sub] >> 8 * i);
+                set_eight(block.codes + 2 * i, entries.eight(sub, i) | signs, levels);
             }
             emit(block);
         }
@@ -92,16 +143,15 @@ struct IQ3_XXS : Format<256, 98, CodeBlock<127, 64>> {
         Words levels = byte_table(rows.grid);
         Floats scale = rows.half(0) * 0.25f;
         auto words = rows.at<24>(2);
+        Entries<256, 4> entries(
+            rows, [&](int sub, int i) { return byte_pair(words[2 * sub + i / 2], i % 2); });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             Words signs = words[16 + sub];
             block.scale() = scale * odd_number(signs >> 28);
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words indices = words[2 * sub + i / 2] >> i % 2 * 16;
-                Words entries =
-                    grid_entry(rows, indices & 255) | grid_entry(rows, field(indices, 8, 8)) << 4;
-                set_eight(block.codes + 2 * i, entries | even_signs(signs >> 7 * i), levels);
-            }
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                set_eight(block.codes + 2 * i, entries.eight(sub, i) | even_signs(signs >> 7 * i),
+                          levels);
             emit(block);
         }
     }
@@ -114,18 +164,17 @@ struct IQ3_S : Format<256, 110, CodeBlock<127, 64>> {
         Floats scale = rows.half(0);
         auto words = rows.at<20>(2);
         auto tail = rows.at<8>(78);
+        Entries<512, 4> entries(rows, [&](int sub, int i) {
+            return byte_pair(words[2 * sub + i / 2], i % 2) |
+                   high_pair(words[16 + sub / 4], sub % 4 * 8 + 2 * i, 1, 1);
+        });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             block.scale() = scale * odd_number(tail[7] >> 4 * sub & 15);
-            Words ninths = field(words, 8 * (64 + sub), 8), signs = sub ? tail[sub - 1] : words[18];
-            auto entry = [&](int j) __attribute__((always_inline)) {
-                Words low = field(words[2 * sub + j / 4], j % 4 * 8, 8);
-                return grid_entry(rows, low | (ninths << (8 - j) & 256));
-            };
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words entries = entry(2 * i) | entry(2 * i + 1) << 4;
-                set_eight(block.codes + 2 * i, entries | eight_signs(signs >> 8 * i), levels);
-            }
+            Words signs = sub ? tail[sub - 1] : words[18];
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                set_eight(block.codes + 2 * i, entries.eight(sub, i) | eight_signs(signs >> 8 * i),
+                          levels);
             emit(block);
         }
     }
@@ -143,14 +192,16 @@ struct IQ1_S : Format<256, 50, CodeBlock<31, 9>> {
     UNPACK {
         Floats scale = rows.half(0) * 0.125f;
         auto words = rows.at<12>(2);
+        Entries<2048> entries(rows, [&](int sub, int i) {
+            return byte_pair(words[sub], i) |
+                   high_pair(words[8 + sub / 2], sub % 2 * 16 + 6 * i, 3, 3);
+        });
         for (int sub = 0; sub < 8; sub++) {
             Block block;
             Words high = words[8 + sub / 2] >> sub % 2 * 16;
             block.scale() = scale * odd_number(field(high, 12, 3));
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words index = field(words[sub], 8 * i, 8) | field(high, 3 * i, 3) << 8;
-                set_eighths(block.codes + 2 * i, grid_entry(rows, index), high & 0x8000);
-            }
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                set_eighths(block.codes + 2 * i, entries.eight(sub, i), high & 0x8000);
             emit(block);
         }
     }
@@ -162,6 +213,10 @@ struct IQ1_M : Format<256, 56, CodeBlock<31, 9, 2>> {
     UNPACK {
         auto words = rows.at<12>(0);
         auto tail = rows.at(40);
+        Entries<2048> entries(rows, [&](int sub, int i) {
+            return byte_pair(words[sub], i) |
+                   high_pair(words[8 + sub / 2], sub % 2 * 16 + 8 * i, 3, 4);
+        });
         auto nibble = [&](int i) __attribute__((always_inline)) {
             return field(tail, 76 + 16 * i, 4) << 4 * i;
         };
@@ -172,10 +227,8 @@ struct IQ1_M : Format<256, 56, CodeBlock<31, 9, 2>> {
             UNROLLED_FOR (int part = 0; part < 2; part++)
                 block.scale(part) =
                     scale * odd_number(field(tail, 64 + sub / 2 * 16 + sub % 2 * 6 + 3 * part, 3));
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                Words index = field(words[sub], 8 * i, 8) | field(high, 4 * i, 3) << 8;
-                set_eighths(block.codes + 2 * i, grid_entry(rows, index), high & 8 << 4 * i);
-            }
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                set_eighths(block.codes + 2 * i, entries.eight(sub, i), high & 8 << 4 * i);
             emit(block);
         }
     }

@@ -9,7 +9,14 @@
 #include "ternary.h"
 #include "uniform.h"
 
-#define ROW(F) {#F, F::VALUES, F::BYTES, F::Block::QUANTIZED, multiply<F>, decode_row<F>}
+template <class Stored, class Format = Multiplied<Stored>, class Block = typename Format::Block>
+constexpr WeightFormat describe(const char *name) {
+    int input_bytes = Format::VALUES / Block::COLUMNS * sizeof(typename Block::Input);
+    return {name,        Format::VALUES,   Format::BYTES,     Block::ROUNDING,
+            input_bytes, multiply<Format>, decode_row<Stored>};
+}
+
+#define ROW(Stored) describe<Stored>(#Stored)
 
 constexpr WeightFormat WEIGHT_FORMATS[] = {
     ROW(F32),    ROW(F16),   ROW(BF16),    ROW(Q4_0),  ROW(Q4_1),  ROW(Q5_0),  ROW(Q5_1),

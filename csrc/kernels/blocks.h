@@ -4,12 +4,14 @@
 // this order for each row and token, which is why batching cannot change a result.
 #pragma once
 
+#include "quantize.h"
+
 // weight = scale * (code - ZERO) - offset, with SCALES scales (and offsets) for 32 columns.
 template <int LARGEST, int ZERO, int SCALES = 1, bool OFFSETS = false>
 struct CodeBlock {
     using Input = QuantizedBlock;
-    static constexpr int COLUMNS = BLOCK_COLUMNS;
-    static constexpr bool QUANTIZED = true;
+    static constexpr const char *ROUNDING = "quantize";
+    static constexpr int COLUMNS = BLOCK_COLUMNS, PANEL_KB = 20;
 
     Words codes[8];  // four columns in each
     Floats terms[OFFSETS ? 2 * SCALES : SCALES];
@@ -63,12 +65,46 @@ struct CodeBlock {
 using SignedBlock = CodeBlock<SIGNED, SIGNED_BIAS>;
 INLINE Words from_signed(Words codes) { return codes ^ (SIGNED_BIAS * 0x01010101u); }
 
+#ifdef HAS_ADD_PAIRS
+// weight = scale * code, where a code is an int16.
+struct ShortBlock {
+    using Input = ShortInputs;
+    static constexpr const char *ROUNDING = "shorten";
+    static constexpr int COLUMNS = BLOCK_COLUMNS, PANEL_KB = 32;
+
+    Words codes[16];  // two columns in each
+    Floats scale;
+
+    template <int GROUPS, int TOKENS>
+    static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const ShortBlock *blocks,
+                                  const Input *const (&inputs)[TOKENS]) {
+        constexpr int CHAINS = GROUPS * TOKENS == 1 ? 4 : 1;  // or each step awaits the last
+        Ints dots[GROUPS][TOKENS][CHAINS] = {};
+        UNROLLED_FOR (int step = 0; step < 16; step++)
+            UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
+                Words pair = splat(load<uint32_t>(inputs[t]->codes + 2 * step));
+                UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
+                    Ints &dot = dots[g][t][step % CHAINS];
+                    dot = add_pairs(dot, blocks[g].codes[step], pair);
+                }
+            }
+        UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+            UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
+                Ints exact = {};
+                UNROLLED_FOR (Ints dot : dots[g][t]) exact += dot;
+                sums[g][t] = multiply_add(to_floats(exact) * blocks[g].scale,
+                                          splat(inputs[t]->scale), sums[g][t]);
+            }
+    }
+};
+#endif
+
 struct FloatBlock {
     struct Input {
         float values[FLOAT_COLUMNS];
     };
-    static constexpr int COLUMNS = FLOAT_COLUMNS;
-    static constexpr bool QUANTIZED = false;
+    static constexpr const char *ROUNDING = "";
+    static constexpr int COLUMNS = FLOAT_COLUMNS, PANEL_KB = 32;
 
     Floats columns[COLUMNS];
 
@@ -114,20 +150,26 @@ struct RowAddresses {
 struct Rows {
     const uint8_t *first;
     size_t stride, triple_stride;
-    const uint32_t *grid;
+    const uint16_t *grid;
 
     // COUNT words from byte `offset`. All must lie inside the block, even those left unused.
     template <int COUNT = 4>
     INLINE Columns<COUNT> at(int offset) const {
         Columns<COUNT> columns;
+        constexpr int PAIRED = LANES > 8 ? COUNT / 8 * 8 : 0;
         UNROLLED_FOR (int word = 0; word < COUNT; word += 4) {
-            RowAddresses rows(first + offset + 4 * word, stride, triple_stride);
-            Columns<4> four = transpose([&](int row) __attribute__((always_inline)) {
-                auto quarter = [&](int i) { return rows[row + 4 * i]; };
-                if constexpr (LANES == 4) return load<Words>(quarter(0));
-                else return load_quarters(quarter);
-            });
-            UNROLLED_FOR (int i = 0; i < 4; i++) columns.words[word + i] = four[i];
+            Words *four = columns.words + word;
+            if (word >= PAIRED || word % 8 == 0) {
+                RowAddresses rows(first + offset + 4 * word, stride, triple_stride);
+                UNROLLED_FOR (int row = 0; row < 4; row++) {
+                    auto quarter = [&](int i) { return rows[row + 4 * i]; };
+                    if constexpr (LANES == 4) four[row] = load<Words>(quarter(0));
+                    else if (word >= PAIRED) four[row] = load_quarters(quarter);
+                    else if constexpr (PAIRED > 0)
+                        load_quarter_pairs(quarter, four[row], four[4 + row]);
+                }
+            }
+            transpose(four);
         }
         return columns;
     }

@@ -5,28 +5,35 @@
 #include "prefetch.h"
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
-// A panel leaves room in the first-level cache for the rest. One of floats is larger, or its
+// A panel leaves room in the first-level cache for the rest. Wide blocks get the most, or their
 // tiles would be too short to pay for their start.
-constexpr int PANEL_BYTES = 32 * 1024, CODE_PANEL_BYTES = 20 * 1024;
+constexpr int PANEL_BYTES = FloatBlock::PANEL_KB * 1024;
 
+constexpr int DIRECT_TOKENS = 1;
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
 
-// One token: each unpacked block goes straight to the multiplies. Memory sets the pace.
-template <class Format>
-Floats multiply_directly(Rows rows, int columns, const void *token, const uint8_t *next) {
+// A few tokens: each unpacked block goes straight to the multiplies. Memory sets the pace.
+template <class Format, int TOKENS = DIRECT_TOKENS>
+__attribute__((noinline)) void multiply_directly(Rows rows, const Product &product,
+                                                 const uint8_t *next, StripSums *sums, int group) {
+    if constexpr (TOKENS > 1)
+        if (product.tokens < TOKENS)
+            return multiply_directly<Format, TOKENS - 1>(rows, product, next, sums, group);
     using Block = typename Format::Block;
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
     Lookahead ahead(next, (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS);
-    auto *input = (const typename Block::Input *)token;
-    Floats sum[1][1] = {};
-    for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
+    const typename Block::Input *inputs[TOKENS];
+    memcpy(inputs, product.inputs, sizeof inputs);
+    Floats tile[1][TOKENS] = {};
+    for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
             ahead.advance<Format::WIDE>(1);
-            Block::accumulate(sum, &block, {input++});
+            Block::accumulate(tile, &block, inputs);
+            UNROLLED_FOR (auto &input : inputs) input++;
         });
-    return sum[0][0];
+    UNROLLED_FOR (int t = 0; t < TOKENS; t++) sums[t][group] = tile[0][t];
 }
 
 // The work of unpacking a block, where that of multiplying it by a token is 1.
@@ -78,8 +85,7 @@ template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
-    constexpr int BYTES = Block::QUANTIZED ? CODE_PANEL_BYTES : PANEL_BYTES;
-    constexpr int FITTING = BYTES / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
+    constexpr int FITTING = Block::PANEL_KB * 1024 / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
     constexpr int PANEL_COLUMNS = FITTING / Format::VALUES * Format::VALUES;
     Block *panel = (Block *)scratch;
     size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
@@ -127,13 +133,12 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
             groups[g] = {product.weights + first * product.row_bytes, stride, 3 * stride,
                          product.grid};
         }
-        if (product.tokens > 1)
+        if (product.tokens > DIRECT_TOKENS)
             multiply_through_panel<Format>(product, groups, upcoming, scratch, sums);
         else
             for (int g = 0; g < TILE_GROUPS; g++) {
                 const uint8_t *next = g + 1 < TILE_GROUPS ? groups[g + 1].first : upcoming;
-                sums[0][g] =
-                    multiply_directly<Format>(groups[g], product.columns, product.inputs[0], next);
+                multiply_directly<Format>(groups[g], product, next, sums, g);
             }
         write_sums(product, sums, row, end, group_rows);
     }
@@ -143,7 +148,7 @@ template <class Format>
 void decode_row(const RowCall *call) {
     using Block = typename Format::Block;
     Block panel[Format::VALUES / Block::COLUMNS * TILE_GROUPS];
-    Rows row = {(const uint8_t *)call->inputs[0], 0, 0, (const uint32_t *)call->inputs[1]};
+    Rows row = {(const uint8_t *)call->inputs[0], 0, 0, (const uint16_t *)call->inputs[1]};
     for (int first = 0; first < call->width; first += Format::VALUES, row.first += Format::BYTES) {
         Lookahead nowhere(row.first, 0);
         unpack_panel<Format>(row, Format::VALUES, panel, nowhere);

@@ -1,7 +1,20 @@
-// Activations to int8.
+// Activations to integers.
 #pragma once
 
 #include "elements.h"
+
+// The activations that every quantized weight format multiplies.
+struct QuantizedBlock {
+    int8_t codes[BLOCK_COLUMNS];
+    float scale;
+    int32_t negated_sums[3];  // of the first 16 codes, of the last 16, and of all
+};
+
+// Those that BF16 weights multiply, where they do so as integers.
+struct ShortInputs {
+    int16_t codes[BLOCK_COLUMNS];
+    float scale;
+};
 
 constexpr int BLOCK_VECTORS = BLOCK_COLUMNS / LANES;
 constexpr int BLOCK_FLOATS = sizeof(QuantizedBlock) / sizeof(float);
@@ -50,5 +63,33 @@ void quantize_twice(const RowCall *call) {
         for (int j = 0; j < BLOCK_COLUMNS; j++)
             lost[j] = values[j] - blocks[i].codes[j] * blocks[i].scale;
         quantize_block(lost, blocks[count + i]);
+    }
+}
+
+// The power of two at or below each magnitude, but no denormal. Infinite for infinity and NaN.
+INLINE Floats leading_power(Floats values) {
+    return (Floats)larger((Ints)values & 0x7f800000, (Ints)splat(0x1p-100f));
+}
+
+// Each code is under 2^15, and their magnitudes sum to at most 2^16: so the dot product with any
+// int16 weights fits an int32.
+void shorten(const RowCall *call) {
+    constexpr float ROUNDING_ROOM = 1 + 0x1p-11f;
+    ShortInputs *blocks = (ShortInputs *)call->out;
+    for (int i = 0, count = call->width * sizeof(float) / sizeof *blocks; i < count; i++) {
+        auto values = [&](int v) {
+            return load<Floats>(call->inputs[0] + i * BLOCK_COLUMNS + v * LANES);
+        };
+        Floats peaks = {}, totals = {};
+        UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++) {
+            peaks = larger(peaks, magnitude(values(v)));
+            totals += magnitude(values(v));
+        }
+        float bound = larger(2 * largest_of<float>(peaks), sum_of<float>(totals));
+        float scale = leading_power(splat(bound * ROUNDING_ROOM))[0] * 0x1p-15f;
+        blocks[i].scale = scale;
+        UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
+            store(blocks[i].codes + v * LANES,
+                  __builtin_convertvector(nearest(values(v) * (1 / scale)), Vector<int16_t>));
     }
 }

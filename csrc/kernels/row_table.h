@@ -28,6 +28,7 @@ constexpr NamedKernel ROW_KERNELS[] = {
     {"rope_halves", rope<false>},
     {"quantize", quantize},
     {"quantize_twice", quantize_twice},
+    {"shorten", shorten},
     {"route", route},
     {"mix", mix},
     {"convolve", convolve},

@@ -9,7 +9,6 @@ constexpr int TILE_QUERIES = 6, TILE_VECTORS = 4;
 constexpr int SIGNED_BIAS = 0;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Words gather(const uint32_t *table, Words indices) { return gather_by_lane(table, indices); }
 
 INLINE Floats from_halves(Words words) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(words)));

@@ -32,16 +32,50 @@ INLINE Words pick_bytes(Words from, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)from, (__m512i)indices);
 }
 
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
-}
-
 template <class Address>
 INLINE Words load_quarters(Address address) {
     __m512i all = _mm512_castsi128_si512(load<__m128i>(address(0)));
     all = _mm512_inserti32x4(all, load<__m128i>(address(1)), 1);
     all = _mm512_inserti32x4(all, load<__m128i>(address(2)), 2);
     return (Words)_mm512_inserti32x4(all, load<__m128i>(address(3)), 3);
+}
+
+// Half the loads of two load_quarters, which counts where rows compete for a cache set.
+template <class Address>
+INLINE void load_quarter_pairs(Address address, Words &first, Words &second) {
+    auto halves = [&](int i) {
+        __m512i low = _mm512_castsi256_si512(load<__m256i>(address(i)));
+        return _mm512_inserti64x4(low, load<__m256i>(address(i + 1)), 1);
+    };
+    __m512i early = halves(0), late = halves(2);
+    first = (Words)_mm512_shuffle_i32x4(early, late, 0x88);
+    second = (Words)_mm512_shuffle_i32x4(early, late, 0xdd);
+}
+
+// Each half of a word is an index. A tree of permutes outruns the gather instruction.
+#define LARGEST_LOOK_UP 512
+template <int ENTRIES>
+INLINE Words look_up(const uint16_t *table, Words indices) {
+    constexpr int HALF = ENTRIES / 2;
+    if constexpr (ENTRIES == 64) {
+        __m512i low = load<__m512i>(table), high = load<__m512i>(table + HALF);
+        return (Words)_mm512_permutex2var_epi16(low, (__m512i)indices, high);
+    } else {
+        __mmask32 upper = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(HALF));
+        return (Words)_mm512_mask_blend_epi16(upper, (__m512i)look_up<HALF>(table, indices),
+                                              (__m512i)look_up<HALF>(table + HALF, indices));
+    }
+}
+
+#define HAS_ADD_PAIRS
+INLINE Words low_halves(Words low, Words high) {
+    Words moves = (Words)lane_numbers() % 4 * 0x04040000 + 0x01000000;
+    return (Words)_mm512_mask_shuffle_epi8((__m512i)low, 0xcccccccccccccccc, (__m512i)high,
+                                           (__m512i)moves);
+}
+
+INLINE Ints add_pairs(Ints sums, Words a, Words b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 INLINE Ints add_quads(Ints sums, Words a, Words b) {

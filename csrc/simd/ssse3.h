@@ -11,7 +11,6 @@ constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2;
 constexpr int TILE_QUERIES = 4, TILE_VECTORS = 2;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-INLINE Words gather(const uint32_t *table, Words indices) { return gather_by_lane(table, indices); }
 
 INLINE Words pick_bytes(Words from, Words indices) {
     return (Words)_mm_shuffle_epi8((__m128i)from, (__m128i)indices);

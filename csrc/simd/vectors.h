@@ -4,9 +4,13 @@
 //   TILE_GROUPS, TILE_TOKENS   a matmul tile: groups of LANES rows, by tokens
 //   TILE_QUERIES, TILE_VECTORS an attention tile
 //   multiply_add, from_halves, load_halves, store_halves, load_bytes, store_bytes
-//   pick_bytes (within each 16 bytes), gather
+//   pick_bytes                 within each 16 bytes
 //   load_quarters              if LANES > 4: sixteen bytes from each of several addresses
+//   load_quarter_pairs         if LANES > 8: those, and the next sixteen
 //   SIGNED_BIAS and dot        see dot.h
+// It may add these, with the macro that announces them:
+//   add_pairs, low_halves      HAS_ADD_PAIRS: int16 products, for BF16
+//   look_up                    LARGEST_LOOK_UP: for the IQ codebooks
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -89,12 +93,6 @@ INLINE Element largest_of(Vector<Element> values) {
     return reduce<Element>(values, [](auto a, auto b) { return larger(a, b); });
 }
 
-INLINE Words gather_by_lane(const uint32_t *table, Words indices) {
-    Words found = {};
-    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) found[lane] = table[indices[lane]];
-    return found;
-}
-
 template <int WORDS>
 auto unsigned_of() {
     if constexpr (WORDS == 1) return uint32_t();
@@ -119,14 +117,13 @@ INLINE Words interleave(Words a, Words b) {
     }
 }
 
-// `rows(i)` holds sixteen bytes of each of rows i, i + 4, i + 8 and so on.
-template <class Rows>
-INLINE Columns<4> transpose(Rows rows) {
-    Words a = rows(0), b = rows(1), c = rows(2), d = rows(3);
+// Before, `four[i]` holds sixteen bytes of each of rows i, i + 4 and so on; after, word i of all.
+INLINE void transpose(Words *four) {
+    Words a = four[0], b = four[1], c = four[2], d = four[3];
     Words ab_low = interleave<1, 0>(a, b), ab_high = interleave<1, 1>(a, b);
     Words cd_low = interleave<1, 0>(c, d), cd_high = interleave<1, 1>(c, d);
-    return {interleave<2, 0>(ab_low, cd_low), interleave<2, 1>(ab_low, cd_low),
-            interleave<2, 0>(ab_high, cd_high), interleave<2, 1>(ab_high, cd_high)};
+    four[0] = interleave<2, 0>(ab_low, cd_low), four[1] = interleave<2, 1>(ab_low, cd_low);
+    four[2] = interleave<2, 0>(ab_high, cd_high), four[3] = interleave<2, 1>(ab_high, cd_high);
 }
 
 // Codes that are not known to be small and unsigned. See SIGNED_BIAS in dot.h.

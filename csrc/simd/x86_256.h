@@ -35,10 +35,6 @@ INLINE Words pick_bytes(Words from, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)from, (__m256i)indices);
 }
 
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
-}
-
 template <class Address>
 INLINE Words load_quarters(Address address) {
     __m256i low = _mm256_castsi128_si256(load<__m128i>(address(0)));

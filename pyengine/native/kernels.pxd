@@ -1,4 +1,4 @@
-from libc.stdint cimport int32_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint16_t
 
 
 cdef extern from "kernels.h" nogil:
@@ -8,10 +8,6 @@ cdef extern from "kernels.h" nogil:
         QUERY_ROWS
         LARGEST_HEAD "MAX_HEAD_SIZE"
         MAX_INPUTS
-        BLOCK_COLUMNS
-
-    struct QuantizedBlock:
-        pass
 
     struct RowCall:
         float *out
@@ -29,7 +25,7 @@ cdef extern from "kernels.h" nogil:
 
     struct Product:
         const uint8_t *weights
-        const uint32_t *grid
+        const uint16_t *grid
         size_t row_bytes
         int rows, columns, tokens
         const void **inputs
@@ -38,7 +34,8 @@ cdef extern from "kernels.h" nogil:
     struct WeightFormat:
         const char *name
         int block_values, block_bytes
-        bint quantized
+        const char *rounding
+        int input_bytes
         void (*multiply)(const Product *, int, const uint8_t *, void *) noexcept nogil
         RowKernel decode_row
 
@@ -79,6 +76,7 @@ cdef extern from "kernels.h" nogil:
 cdef class Target:
     cdef const Kernels *kernels
     cdef dict _row_kernels
+    cdef dict weight_types
 
     cdef RowKernel row_kernel(self, str name) except NULL
     cdef const WeightFormat *weight_format(self, str name) except NULL

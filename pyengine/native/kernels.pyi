@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 class WeightType(NamedTuple):
     block_values: int
     block_bytes: int
-    quantized: bool
+    rounding: str  # the row kernel that prepares its inputs; empty if they stay floats
+    input_floats: int  # the room that a block's inputs then take
 
 TARGETS: tuple[str, ...]  # what this CPU can run, best first
 TARGET: str  # the one in use
@@ -15,8 +16,8 @@ MAX_HEAD_SIZE: int
 CACHE_TYPES: tuple[str, ...]
 WEIGHT_TYPES: dict[str, WeightType]
 
-def quantized_width(columns: int) -> int:
-    """The room, in floats, that this many activations take once quantized."""
+def weight_types(target: str) -> dict[str, WeightType]:
+    """WEIGHT_TYPES as it would be if that target were in use."""
 
 def cache_head_bytes(kv_type: str, head_size: int) -> int:
     """The room that one head's keys and values take in a page."""

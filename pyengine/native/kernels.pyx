@@ -8,7 +8,7 @@ from collections import namedtuple
 
 import numpy as np
 
-WeightType = namedtuple("WeightType", "block_values block_bytes quantized")
+WeightType = namedtuple("WeightType", "block_values block_bytes rounding input_floats")
 
 
 cdef class Target:
@@ -16,7 +16,9 @@ cdef class Target:
         return self.kernels.row_kernels[<int>self._row_kernels[name]].run
 
     cdef const WeightFormat *weight_format(self, str name) except NULL:
-        return &self.kernels.weight_formats[<int>_WEIGHT_NUMBERS[name]]
+        if self.weight_types[name] != WEIGHT_TYPES[name]:
+            raise ValueError(f"The plan prepares the inputs of {name} for another target")
+        return &self.kernels.weight_formats[<int>list(self.weight_types).index(name)]
 
     cdef const CacheFormat *cache_format(self, str name) except NULL:
         return &self.kernels.cache_formats[<int>CACHE_TYPES.index(name)]
@@ -50,6 +52,15 @@ cdef list _names(const void *table, size_t entry_bytes):
     return names
 
 
+cdef dict _weight_types(const WeightFormat *entry):
+    types = {}
+    for name in _names(entry, sizeof(WeightFormat)):
+        types[name] = WeightType(entry.block_values, entry.block_bytes, entry.rounding.decode(),
+                                 entry.input_bytes // sizeof(float))
+        entry += 1
+    return types
+
+
 cdef dict _runnable():
     cdef const Kernels **offered = runnable_targets()
     cdef Target target
@@ -59,9 +70,14 @@ cdef dict _runnable():
         target.kernels = offered[0]
         names = _names(target.kernels.row_kernels, sizeof(NamedKernel))
         target._row_kernels = {name: number for number, name in enumerate(names)}
+        target.weight_types = _weight_types(target.kernels.weight_formats)
         targets[target.kernels.target.decode()] = target
         offered += 1
     return targets
+
+
+def weight_types(target):
+    return dict(find_target(target).weight_types)
 
 
 cdef dict _targets = _runnable()
@@ -72,21 +88,7 @@ cdef const Kernels *_chosen = find_target(TARGET).kernels
 PAGE_TOKENS = PAGE
 MAX_HEAD_SIZE = LARGEST_HEAD
 CACHE_TYPES = tuple(_names(_chosen.cache_formats, sizeof(CacheFormat)))
-cdef dict _WEIGHT_NUMBERS = {
-    name: number for number, name in enumerate(_names(_chosen.weight_formats, sizeof(WeightFormat)))
-}
-
-
-cdef object _weight_type(int number):
-    cdef const WeightFormat *entry = &_chosen.weight_formats[number]
-    return WeightType(entry.block_values, entry.block_bytes, entry.quantized)
-
-
-WEIGHT_TYPES = {name: _weight_type(number) for name, number in _WEIGHT_NUMBERS.items()}
-
-
-def quantized_width(columns):
-    return columns // BLOCK_COLUMNS * (sizeof(QuantizedBlock) // sizeof(float))
+WEIGHT_TYPES = weight_types(TARGET)
 
 
 def cache_head_bytes(str kv_type, int head_size):

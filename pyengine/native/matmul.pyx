@@ -1,6 +1,6 @@
 """The phase that multiplies: threads share strips of rows of one or more matrices."""
 
-from libc.stdint cimport int32_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint16_t
 
 from pyengine.native.kernels cimport Product, WeightFormat, address_of
 from pyengine.native.phase cimport Binder, Phase, Step, Task, locate, rows_for
@@ -54,7 +54,7 @@ cdef class MatmulPhase(Phase):
             matrix = binder.matrix(weights)
             matmul.matrices[i] = address_of(matrix.data)
         matmul.format = binder.target.weight_format(weights.dtype)
-        matmul.shape.grid = <const uint32_t *>address_of(matrix.grid)
+        matmul.shape.grid = <const uint16_t *>address_of(matrix.grid)
         matmul.shape.rows, matmul.shape.columns = weights.shape[0], matrix.columns
         matmul.shape.row_bytes = matrix.row_bytes
         matmul.strips = (matmul.shape.rows - 1) // self.strip_rows + 1

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
+from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from pyengine.native.graph import Floats, Operation, Value, Weights, operand, require
-from pyengine.native.kernels import MAX_HEAD_SIZE, quantized_width
-from pyengine.native.weights import stored_columns, weight_format
+from pyengine.native.kernels import MAX_HEAD_SIZE
+from pyengine.native.weights import is_quantized, stored_columns, weight_format
 
 Activation = Literal[
     "silu", "gelu", "gelu_tanh", "relu_squared", "sigmoid", "tanh", "softplus", "exp"
 ]
+# The matrices that read one value share its rounding.
+_roundings: WeakValueDictionary[tuple[Value, str], Operation] = WeakValueDictionary()
 
 
 def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
@@ -31,9 +31,9 @@ def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
     """
     rows, columns = _matrix_shape(weights)
     require(columns == x.width, f"{weights.name} has {columns} columns, not {x.width}")
-    if not (precise and weight_format(weights).quantized):
+    if not (precise and is_quantized(weights)):
         return Operation("matmul", (_prepare(x, weights),), rows, (1, 0), weights=(weights,)).result
-    term = quantized_width(columns)
+    term = _input_width(columns, weights)
     terms = Operation("quantize_twice", (x,), 2 * term).result
     both = Operation("matmul", (terms,), 2 * rows, (2, term), weights=(weights,)).result
     return both[:rows] + both[rows:]
@@ -81,8 +81,7 @@ def rope(x: Value, angles: Value, head_size: int, *, pairs: Literal["adjacent", 
     return Operation(f"rope_{pairs}", (x, angles), x.width, sizes=sizes).result
 
 
-@dataclass(frozen=True)
-class KeyValues:
+class KeyValues(NamedTuple):
     """One layer's cache. Several layers may attend to it."""
 
     operation: Operation
@@ -138,8 +137,7 @@ def delta_rule(
     return Operation("delta_rule", inputs, values.width, sizes, state=state, parts=heads).result
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     """For each token, `chosen` expert numbers and then their weights."""
 
     choices: Value
@@ -178,17 +176,23 @@ def mix(x: Value, routing: Routing) -> Value:
 
 def _prepare(x: Value, weights: Weights) -> Value:
     """One or more inputs of `weights`, in the form that its kernel reads."""
-    if weight_format(weights).quantized:
-        return Operation("quantize", (x,), quantized_width(x.width)).result
     columns, stored = weights.shape[1], stored_columns(weights)
-    if columns == stored:
-        return x
-    return Operation("pad", (x,), x.width // columns * stored, sizes=(columns, stored)).result
+    if columns != stored:
+        x = Operation("pad", (x,), x.width // columns * stored, sizes=(columns, stored)).result
+    if rounding := weight_format(weights).rounding:
+        fresh = Operation(rounding, (x,), _input_width(x.width, weights))
+        x = _roundings.setdefault((x, rounding), fresh).result
+    return x
+
+
+def _input_width(columns: int, weights: Weights) -> int:
+    kind = weight_format(weights)
+    return columns // kind.block_values * kind.input_floats
 
 
 def _matrix_shape(weights: Weights) -> tuple[int, int]:
     shape = weights.shape
-    sound = len(shape) == 2 and all(0 < size < np.iinfo(np.int32).max for size in shape)
+    sound = len(shape) == 2 and 0 < min(shape) <= max(shape) < 2**31 - 1
     require(sound, f"{weights.name} has shape {shape} and is no matrix")
     stored_columns(weights)
     return shape[0], shape[1]

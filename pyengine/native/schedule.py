@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 from pyengine.native.graph import Operation, Value
 
@@ -28,8 +28,7 @@ class Kind(IntEnum):
 _KINDS = {"matmul": Kind.MATMUL, "attend": Kind.ATTENTION}
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     phases: list[list[Operation]]
     outputs: list[Value]
     every_row: set[Operation]  # what state depends on; the rest runs only for wanted tokens
@@ -37,7 +36,7 @@ class Schedule:
 
 def schedule(outputs: Sequence[Value], inputs: Sequence[Value]) -> Schedule:
     given = {value.operation for value in inputs}
-    operations, outputs = _without_repeats(operations_behind(outputs, given), outputs)
+    operations = operations_behind(outputs, given)
 
     turn_of = dict.fromkeys(given, -1)
     turns: defaultdict[int, list[Operation]] = defaultdict(list)
@@ -57,7 +56,7 @@ def schedule(outputs: Sequence[Value], inputs: Sequence[Value]) -> Schedule:
     for operation in reversed(operations):
         if operation in every_row or operation.state or operation.kernel == "remember":
             every_row.update([operation], (value.operation for value in operation.values))
-    return Schedule(phases, outputs, every_row)
+    return Schedule(phases, list(outputs), every_row)
 
 
 def operations_behind(values: Sequence[Value], given: set[Operation]) -> list[Operation]:
@@ -70,30 +69,3 @@ def operations_behind(values: Sequence[Value], given: set[Operation]) -> list[Op
             found.add(operation)
             pending += operation.values
     return sorted(found - given, key=lambda operation: operation.serial)
-
-
-def _without_repeats(
-    operations: list[Operation], outputs: Sequence[Value]
-) -> tuple[list[Operation], list[Value]]:
-    """Let the matrices that read one value share its quantization."""
-    first: dict[tuple[Value, ...], Operation] = {}
-    renamed: dict[Operation, Operation] = {}
-
-    def current(value: Value) -> Value:
-        if value.operation not in renamed:
-            return value
-        return Value(renamed[value.operation], value.offset, value.width)
-
-    kept = []
-    for original in operations:
-        operation = original
-        if any(value.operation in renamed for value in original.values):
-            inputs = tuple(current(x) if isinstance(x, Value) else x for x in original.inputs)
-            operation = renamed[original] = replace(original, inputs=inputs)
-        if operation.kernel == "quantize":
-            earlier = first.setdefault(tuple(operation.values), operation)
-            if earlier is not operation:
-                renamed[original] = earlier
-                continue
-        kept.append(operation)
-    return kept, [current(value) for value in outputs]

@@ -15,7 +15,7 @@ from pyengine.native.kernels import WEIGHT_TYPES, WeightType
 
 class Matrix(NamedTuple):
     data: NDArray[np.uint8]
-    grid: NDArray[np.uint32]
+    grid: NDArray[np.uint16]
     columns: int
     row_bytes: int
 
@@ -28,11 +28,15 @@ def weight_format(weights: Weights) -> WeightType:
     return WEIGHT_TYPES[weights.dtype]
 
 
+def is_quantized(weights: Weights) -> bool:
+    return weight_format(weights).rounding == "quantize"
+
+
 def stored_columns(weights: Weights) -> int:
     """The columns that the kernel reads: whole blocks, for which odd float rows are padded."""
     kind, columns = weight_format(weights), weights.shape[1]
     missing = -columns % kind.block_values
-    require(not (missing and kind.quantized), f"rows of {weights.name} end inside a block")
+    require(not (missing and is_quantized(weights)), f"rows of {weights.name} end inside a block")
     return columns + missing
 
 
@@ -52,10 +56,10 @@ def bind(weights: Weights) -> Matrix:
 
 
 @cache
-def _grid(dtype: str) -> NDArray[np.uint32]:
+def _grid(dtype: str) -> NDArray[np.uint16]:
     """The codebook of a format that has one, as csrc/formats/grids.h describes it."""
     if not dtype.startswith(("IQ1", "IQ2", "IQ3")):
-        return np.zeros(0, np.uint32)
+        return np.zeros(0, np.uint16)
     import gguf
 
     source = getattr(gguf.quants, dtype)
@@ -63,5 +67,6 @@ def _grid(dtype: str) -> NDArray[np.uint32]:
     magnitudes = np.resize(source.grid_map, 8)
     levels = np.concatenate([64 + magnitudes, 64 - magnitudes])
     ranks = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
-    entries = ranks[:, :4] | ranks[:, 4:] << 4 if ranks.shape[1] == 8 else ranks
-    return np.concatenate([levels, entries.ravel()]).astype(np.uint8).view(np.uint32)
+    places = [0, 8, 2, 10, 4, 12, 6, 14] if ranks.shape[1] == 8 else [0, 8, 4, 12]
+    entries = (ranks << places).sum(axis=1, dtype=np.uint16)
+    return np.concatenate([levels.astype(np.uint8).view(np.uint16), entries])

@@ -1,12 +1,15 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
-from pyengine.native.kernels import TARGETS
+from pyengine.native.kernels import TARGETS, WEIGHT_TYPES, weight_types
 
 
 @pytest.fixture(params=TARGETS)
 def target(request):
-    return request.param
+    with patch.dict(WEIGHT_TYPES, weight_types(request.param)):
+        yield request.param
 
 
 @pytest.fixture

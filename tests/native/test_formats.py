@@ -9,6 +9,7 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.native import WEIGHT_TYPES, ops
 
 EPSILON = np.finfo(np.float32).eps
+FLOAT_TYPES = ("F32", "F16", "BF16")
 every_type = pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 
 
@@ -22,7 +23,7 @@ def dequantize(blocks, dtype):
 
 def random_matrix(random, dtype, rows, columns, fills=None):
     """Arbitrary bits, or runs of the bytes in `fills`, in blocks of ordinary magnitude."""
-    if not WEIGHT_TYPES[dtype].quantized:
+    if dtype in FLOAT_TYPES:
         values = random.standard_normal((rows, columns), np.float32)
         data = gguf.quants.quantize(values, gguf.GGMLQuantizationType[dtype]).view(np.uint8)
         exact = dequantize(data, dtype)
@@ -81,7 +82,7 @@ def test_rows_decode_as_gguf_decodes_them(dtype, target, random):
 def test_products_at_awkward_shapes(dtype, target, random, rows, blocks, tokens):
     kind = WEIGHT_TYPES[dtype]
     columns = blocks * kind.block_values or 2304 + kind.block_values
-    columns -= 0 if kind.quantized else 3
+    columns -= 3 if dtype in FLOAT_TYPES else 0
     matrix, exact = random_matrix(random, dtype, rows, columns)
     inputs = representable_inputs(random, tokens, columns)
     assert_product(product(matrix, inputs, target=target), inputs, exact)
@@ -118,9 +119,52 @@ def test_inputs_round_to_the_nearest_code(target, random):
         assert (np.abs(found - inputs) <= limit + 4 * EPSILON * np.abs(inputs)).all()
 
 
+def bfloats(values):
+    data = gguf.quants.quantize(np.float32(values), gguf.GGMLQuantizationType.BF16)
+    return Matrix("weights", "BF16", values.shape, data.ravel()), dequantize(data, "BF16")
+
+
+def blockwise(reduce, values):
+    return reduce(np.abs(values).reshape(len(values), -1, 32), axis=2).repeat(32, axis=1)
+
+
+def scattered(random, rows):
+    """Magnitudes that differ a thousandfold within a row, and far more between rows."""
+    sizes = 10 ** random.uniform(0, 3, (rows, 64)) * 10 ** random.uniform(-20, 20, (rows, 1))
+    return np.float32(random.standard_normal((rows, 64)) * sizes)
+
+
+def test_bfloat_weights_keep_15_bits_of_their_blocks_largest(target, random):
+    matrix, exact = bfloats(scattered(random, 50))
+    lost = np.abs(product(matrix, np.eye(64, dtype=np.float32), target=target).T - exact)
+    peaks = blockwise(np.max, exact)
+    assert (lost <= np.where(np.abs(exact) > peaks / 128, 0, peaks * 2.0**-15)).all()
+
+
+def test_bfloat_inputs_keep_15_bits_of_their_blocks_sum(target, random):
+    inputs = scattered(random, 50)
+    lost = np.abs(product(bfloats(np.eye(64))[0], inputs, target=target) - inputs)
+    assert (lost <= 1.001 * 2.0**-15 * blockwise(np.sum, inputs)).all()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 32])
+def test_the_largest_bfloat_codes_do_not_overflow(target, count):
+    matrix, exact = bfloats(np.outer([1, -1], np.full(32, 255 / 128)))
+    inputs = np.zeros((200, 32), np.float32)
+    inputs[:, :count] = np.linspace(0.999, 1.001, 200)[:, None] / count
+    np.testing.assert_allclose(product(matrix, inputs, target=target), inputs @ exact.T, 2.0**-11)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e38])
+def test_a_bad_bfloat_weight_is_not_hidden(target, bad):
+    matrix, _ = bfloats(np.where(np.eye(64), bad, 1))
+    assert not np.isfinite(product(matrix, np.full((1, 64), 8, np.float32), target=target)).any()
+
+
+@pytest.mark.parametrize("dtype", ["Q4_0", "BF16"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_input_is_not_hidden_by_quantization(target, random, bad):
-    matrix, _ = random_matrix(random, "Q4_0", 5, 64)
+def test_a_bad_input_is_not_hidden_by_quantization(target, random, bad, dtype):
+    matrix, _ = random_matrix(random, dtype, 5, 64)
     inputs = np.ones((1, 64), np.float32)
     inputs[0, 41] = bad
     assert not np.isfinite(product(matrix, inputs, target=target)).any()

@@ -5,6 +5,7 @@
 #include <simde/x86/avx512.h>
 
 #define _mm256_dpbusd_avx_epi32 _mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 _mm256_dpwssd_epi32
 
 // What Debian's SIMDe lacks.
 namespace emulated {
@@ -26,12 +27,6 @@ To cast(From value) {
 }
 inline float widen(uint16_t half) { return _cvtsh_ss(half); }
 inline uint16_t narrow(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
-
-inline __m512i gather(__m512i indices, const uint32_t *table) {
-    __v16si found = (__v16si)indices;
-    for (int lane = 0; lane < 16; lane++) found[lane] = table[found[lane]];
-    return (__m512i)found;
-}
 }  // namespace emulated
 
 #define _mm512_cvtepi32_epi16(a) emulated::each<__m256i>(a, emulated::cast<int32_t, int16_t>)
@@ -39,4 +34,3 @@ inline __m512i gather(__m512i indices, const uint32_t *table) {
 #define _mm512_cvtepi8_epi32(a) emulated::each<__m512i>(a, emulated::cast<int8_t, int32_t>)
 #define _mm512_cvtph_ps(a) emulated::each<__m512>(a, emulated::widen)
 #define _mm512_cvtps_ph(a, rounding) emulated::each<__m256i>(a, emulated::narrow)
-#define _mm512_i32gather_epi32(indices, table, scale) emulated::gather(indices, table)
