@@ -40,6 +40,7 @@ struct Product {
     int rows, columns, tokens;
     const void **inputs;
     float **outputs;
+    bool patient;  // one token should prefetch slowly
 };
 
 struct WeightFormat {

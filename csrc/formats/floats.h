@@ -3,6 +3,8 @@
 #include "bits.h"
 
 struct F32 : Format<8, 32, FloatBlock> {
+    static constexpr bool OUTRUNS_MEMORY = true;
+
     UNPACK {
         Block block;
         auto values = rows.at<8>(0);

@@ -53,6 +53,8 @@ struct Q5_1 : Format<32, 24, CodeBlock<31, 0, 1, true>> {
 
 // scale, signed bytes[32]
 struct Q8_0 : Format<32, 34, SignedBlock> {
+    static constexpr bool OUTRUNS_MEMORY = true;
+
     UNPACK {
         Block block;
         block.scale() = rows.half(0);

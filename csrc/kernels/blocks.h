@@ -195,5 +195,5 @@ template <int STORED_VALUES, int STORED_BYTES, class Unpacked>
 struct Format {
     using Block = Unpacked;
     static constexpr int VALUES = STORED_VALUES, BYTES = STORED_BYTES;
-    static constexpr bool WIDE = BYTES >= VALUES;  // so it unpacks faster than memory delivers
+    static constexpr bool OUTRUNS_MEMORY = false;  // it takes almost no unpacking
 };

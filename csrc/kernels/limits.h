@@ -3,13 +3,13 @@
 
 #include "matmul.h"
 
-// Reads the bytes as several sequential streams at once.
+// Reads the bytes as several sequential streams at once. The CPU prefetches a single one best.
 int32_t read_streams(const uint8_t *data, size_t bytes, int streams) {
     size_t run = bytes / streams / CACHE_LINE * CACHE_LINE;
     Ints seen = {};
     for (size_t at = 0; at < run; at += CACHE_LINE)
         for (int stream = 0; stream < streams; stream++) {
-            __builtin_prefetch(data + stream * run + at + 1024);
+            if (streams > 1) __builtin_prefetch(data + stream * run + at + 1024);
             seen ^= load<Ints>(data + stream * run + at);
         }
     return largest_of<int32_t>(seen);

@@ -9,31 +9,26 @@ constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
 // tiles would be too short to pay for their start.
 constexpr int PANEL_BYTES = FloatBlock::PANEL_KB * 1024;
 
-constexpr int DIRECT_TOKENS = 1;
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
 
-// A few tokens: each unpacked block goes straight to the multiplies. Memory sets the pace.
-template <class Format, int TOKENS = DIRECT_TOKENS>
-__attribute__((noinline)) void multiply_directly(Rows rows, const Product &product,
-                                                 const uint8_t *next, StripSums *sums, int group) {
-    if constexpr (TOKENS > 1)
-        if (product.tokens < TOKENS)
-            return multiply_directly<Format, TOKENS - 1>(rows, product, next, sums, group);
+// One token: each unpacked block goes straight to the multiplies. Memory sets the pace.
+template <class Format>
+Floats multiply_directly(Rows rows, const Product &product, const uint8_t *next) {
     using Block = typename Format::Block;
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
     Lookahead ahead(next, (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS);
-    const typename Block::Input *inputs[TOKENS];
-    memcpy(inputs, product.inputs, sizeof inputs);
-    Floats tile[1][TOKENS] = {};
+    auto *input = (const typename Block::Input *)product.inputs[0];
+    bool patient = PAUSES && product.patient;
+    Floats sum[1][1] = {};
     for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
-            ahead.advance<Format::WIDE>(1);
-            Block::accumulate(tile, &block, inputs);
-            UNROLLED_FOR (auto &input : inputs) input++;
+            if (patient) ahead.advance<LONG_PAUSE>(1);
+            else ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(1);
+            Block::accumulate(sum, &block, {input++});
         });
-    UNROLLED_FOR (int t = 0; t < TOKENS; t++) sums[t][group] = tile[0][t];
+    return sum[0][0];
 }
 
 // The work of unpacking a block, where that of multiplying it by a token is 1.
@@ -45,7 +40,7 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename For
     Lookahead ahead = lookahead;
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
-            ahead.advance<Format::WIDE>(UNPACKING_WORK);
+            ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(UNPACKING_WORK);
             *panel = block;
             panel += TILE_GROUPS;
         });
@@ -133,12 +128,12 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
             groups[g] = {product.weights + first * product.row_bytes, stride, 3 * stride,
                          product.grid};
         }
-        if (product.tokens > DIRECT_TOKENS)
+        if (product.tokens > 1)
             multiply_through_panel<Format>(product, groups, upcoming, scratch, sums);
         else
             for (int g = 0; g < TILE_GROUPS; g++) {
                 const uint8_t *next = g + 1 < TILE_GROUPS ? groups[g + 1].first : upcoming;
-                multiply_directly<Format>(groups[g], product, next, sums, g);
+                sums[0][g] = multiply_directly<Format>(groups[g], product, next);
             }
         write_sums(product, sums, row, end, group_rows);
     }

@@ -3,15 +3,20 @@
 
 #include "blocks.h"
 
-constexpr int CACHE_LINE = 64;
+constexpr int CACHE_LINE = 64, PAGE_BYTES = 4096;
 
 // With 512-bit vectors a loop can outrun memory, and then its prefetches are dropped, which cost
-// Q8_0 a fifth of its speed on Zen 5. SPACED makes each wait a few cycles for the one before.
-template <bool SPACED>
+// Q8_0 a fifth of its speed on Zen 5. So each may wait some cycles for the one before: a few to
+// match one core's memory, more to match a link that cores share.
+constexpr bool PAUSES = LANES > 8;
+constexpr int SHORT_PAUSE = 5, LONG_PAUSE = 9;
+
+template <int PAUSE>
 INLINE void prefetch_line(uintptr_t &address, int step = CACHE_LINE) {
-    if constexpr (SPACED && LANES > 8) {
-        uintptr_t nothing = opaque(uintptr_t(0));
-        UNROLLED_FOR (int cycle = 0; cycle < 5; cycle++) address = opaque(address ^ nothing);
+    if constexpr (PAUSES && PAUSE) {
+        uintptr_t one = opaque(uintptr_t(1));  // a multiplication takes three cycles
+        UNROLLED_FOR (int i = 0; i < PAUSE / 3; i++) address = opaque(address * one);
+        UNROLLED_FOR (int i = 0; i < PAUSE % 3; i++) address = opaque(address ^ one);
     }
     __builtin_prefetch((void *)address);
     address += step;
@@ -20,16 +25,16 @@ INLINE void prefetch_line(uintptr_t &address, int step = CACHE_LINE) {
 // Prefetches the next rows while these are read: each line once, in address order, because the
 // CPU's own prefetcher reaches full speed only on a single stream.
 struct Lookahead {
-    static constexpr int HEAD_START = 2048;
-
     uintptr_t next, due;
     size_t rate;  // bytes for each unit of work
 
     INLINE Lookahead(const uint8_t *from, size_t rate)
-        : next(uintptr_t(from) + HEAD_START), due(next), rate(rate) {}
+        : next(uintptr_t(from) + PAGE_BYTES), due(next), rate(rate) {}
 
-    template <bool SPACED = false>
+    template <int PAUSE = 0>
     INLINE void advance(int work) {
-        for (due += work * rate; next < due;) prefetch_line<SPACED>(next);
+        // A line of a later page: its address is then translated before the stream stalls on it.
+        __builtin_prefetch((void *)((next / PAGE_BYTES + 4) * PAGE_BYTES + PAGE_BYTES / 2), 0, 1);
+        for (due += work * rate; next < due;) prefetch_line<PAUSE>(next);
     }
 };

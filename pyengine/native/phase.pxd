@@ -22,6 +22,7 @@ cdef struct Step:
     Row *rows
     Sequence *sequences
     int row_count, wanted, sequence_count
+    bint patient
     float *summaries  # for attention that threads share by spans
     size_t summary_floats
 
