@@ -7,6 +7,7 @@ import mmap as system
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from mmap import mmap
 from typing import TypeAlias
@@ -18,6 +19,9 @@ from numpy.typing import NDArray
 from pyengine.native import PAGE_TOKENS, Segment, StateLayout
 
 Tokens: TypeAlias = NDArray[np.int32]
+
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23  # which Python does not name
 
 
 def page_count(length: int) -> int:
@@ -42,10 +46,16 @@ def state_bytes(layout: StateLayout, length: int, rows: int) -> int:
 
 def map_block(size: int) -> mmap:
     """Private, so a forked child has its own; unmapped when freed, so the system gets it back."""
-    if sys.platform == "linux":
-        # A block is soon written all over, and one call is cheaper than hundreds of page faults.
-        return mmap(-1, size, flags=system.MAP_PRIVATE | system.MAP_POPULATE)
-    return mmap(-1, size, access=system.ACCESS_COPY)
+    if sys.platform != "linux":
+        return mmap(-1, size, access=system.ACCESS_COPY)
+    # Attention reads huge pages a tenth faster. Linux aligns only a whole number of them.
+    block = mmap(-1, size + -size % _HUGE_PAGE, flags=system.MAP_PRIVATE)
+    block.resize(size)
+    # A block is soon written all over, and one call is cheaper than hundreds of page faults.
+    for advice in (system.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+        with suppress(OSError):  # not every kernel takes it
+            block.madvise(advice)
+    return block
 
 
 class Pool:
