@@ -4,18 +4,21 @@
 
 `pyengine.convert` is timed against the quantizer inside llama-cpp-python, and the command, with
 Python's start, against llama-quantize if that is on PATH. llama.cpp runs both files for the KL.
-All types of a 135M model take under two minutes.
+All types of a 135M model take about three minutes.
 """
 
 import argparse
 import logging
+import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import llama_cpp
@@ -49,42 +52,55 @@ def sync(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def time_commands(source: Path, out: Path, quantize: str, threads: int) -> str:
+def medians(measure: Callable[[], Sequence[float]], rounds: int) -> list[float]:
+    """A first write into fresh memory can take several times as long as the next."""
+    runs = [measure() for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
+def time_commands(source: Path, out: Path, quantize: str, threads: int) -> list[float]:
+    """Our seconds and megabytes, then llama-quantize's seconds, and those of its missing sync."""
     flags = ("--quantize", quantize, "--threads", threads)
-    seconds, megabytes = run(sys.executable, "-m", "pyengine", "convert", source, out, *flags)
+    out.unlink(missing_ok=True)
+    ours = run(sys.executable, "-m", "pyengine", "convert", source, out, *flags)
+    if not (program := shutil.which("llama-quantize")):
+        return [*ours, math.nan, math.nan]
     out.unlink()
-    report = f"{megabytes:.0f} MB private, command {seconds:.2f} s"
-    if program := shutil.which("llama-quantize"):
-        peer = run(program, source, out, quantize, threads)[0]
-        report += f"{against(seconds, peer, 2)}, which leaves {sync(out):.2f} s of writing undone"
-        out.unlink()
-    return report
+    return [*ours, run(program, source, out, quantize, threads)[0], sync(out)]
 
 
-def time_calls(source: Path, ours: Path, theirs: Path, quantize: str, threads: int) -> str:
+def time_calls(source: Path, ours: Path, theirs: Path, quantize: str, threads: int) -> list[float]:
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.nthread = RECIPES[quantize].file_type, threads
+    for path in (ours, theirs):
+        path.unlink(missing_ok=True)
     start = time.perf_counter()
     convert(source, ours, quantize=quantize, threads=threads)
     middle = time.perf_counter()
     if llama_cpp.llama_model_quantize(bytes(source), bytes(theirs), options):
         raise SystemExit(f"llama.cpp cannot quantize {source}; give an F16 or BF16 GGUF file.")
-    seconds, peer = middle - start, time.perf_counter() - middle
-    return f"call {seconds:.2f} s{against(seconds, peer, 2)}"
+    return [middle - start, time.perf_counter() - middle]
 
 
 def against(ours: float, theirs: float, digits: int) -> str:
     return f" against {theirs:.{digits}f}" + (f" ({ours / theirs:.3f}x)" if theirs else "")
 
 
-def compare(source: Path, types: Sequence[str], threads: int, tokens: int, folder: Path) -> None:
+def compare(args: argparse.Namespace, folder: Path) -> None:
+    source, threads, tokens = args.model, args.threads, args.tokens
     ours, theirs = folder / "ours.gguf", folder / "theirs.gguf"
     original = peer_logits(source, tokens, threads)[1] if tokens else None
     print("Targets: under 500 MB, times at most 1x, the same size, KL at most 1.05x.")
-    for quantize in types:
+    for quantize in args.types:
+        commands = partial(time_commands, source, ours, quantize, threads)
+        seconds, megabytes, peer_seconds, undone = medians(commands, args.rounds)
+        calls = partial(time_calls, source, ours, theirs, quantize, threads)
+        call, peer_call = medians(calls, args.rounds)
         figures = [
-            time_commands(source, ours, quantize, threads),
-            time_calls(source, ours, theirs, quantize, threads),
+            f"{megabytes:.0f} MB private",
+            f"command {seconds:.2f} s{against(seconds, peer_seconds, 2)}",
+            f"which leaves {undone:.2f} s of writing undone",
+            f"call {call:.2f} s{against(call, peer_call, 2)}",
             f"size {ours.stat().st_size / theirs.stat().st_size:.4f}x",
         ]
         if original is not None:
@@ -104,10 +120,11 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--tokens", type=int, default=1024, help="for the KL; 0 skips it")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
     args = parser.parse_args()
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
-        compare(args.model, args.types, args.threads, args.tokens, Path(folder))
+        compare(args, Path(folder))
 
 
 if __name__ == "__main__":
