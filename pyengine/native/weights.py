@@ -45,6 +45,12 @@ def stored_bytes(weights: Weights) -> int:
     return weights.shape[0] * weights.shape[1] * kind.block_bytes // kind.block_values
 
 
+def copied_bytes(weights: Weights) -> int:
+    """The private memory that `bind` takes: none, unless it must pad the rows."""
+    columns = stored_columns(weights)
+    return 0 if columns == weights.shape[1] else stored_bytes(weights) // weights.shape[1] * columns
+
+
 def bind(weights: Weights) -> Matrix:
     kind, data, columns = weight_format(weights), weights.data, stored_columns(weights)
     require(data.nbytes == stored_bytes(weights), f"{weights.name} has {data.nbytes} bytes")

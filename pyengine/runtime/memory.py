@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pyengine.architectures import Network
 from pyengine.checkpoints import Tensor
 from pyengine.native import PAGE_TOKENS, Plan, StateLayout
+from pyengine.native.weights import copied_bytes
 from pyengine.runtime.info import MemoryEstimate
 from pyengine.runtime.runner import MOST_LOGIT_ROWS
 from pyengine.runtime.state import Pool, state_bytes
@@ -56,8 +57,9 @@ def _resident_weights(tensors: Iterable[Tensor], plan: Plan, context_length: int
     operations = [operation for phase in plan.phases for operation in phase.operations]
     looked_up = {each.weights[0].name for each in operations if each.kernel == "embed"}
     looked_up -= {w.name for each in operations if each.kernel != "embed" for w in each.weights}
+    looked_up -= {each.name for each in plan.weights if copied_bytes(each)}
     touched = _TABLE_BYTES_PER_TOKEN * context_length
-    return sum(
+    return sum(map(copied_bytes, plan.weights)) + sum(
         min(tensor.nbytes, touched) if tensor.mapped and tensor.name in looked_up else tensor.nbytes
         for tensor in tensors
     )

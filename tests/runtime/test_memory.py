@@ -43,6 +43,15 @@ def test_a_full_context_fits_the_estimate_whatever_was_cached(each_kind):
             assert len(reply.tokens) == 1024 - length
 
 
+def test_rows_that_must_be_padded_count_twice(folders):
+    whole, odd = (
+        pyengine.inspect(folders(hidden_size=width, vocab_size=4000), context_length=8)
+        for width in (64, 63)
+    )
+    assert whole.memory.weights < 0.7 * 4 * whole.parameters  # most embeddings are never read
+    assert 1.9 < odd.memory.weights / (4 * odd.parameters) < 2.02
+
+
 def test_grammars_are_paid_for_once_out_of_the_limit(folders):
     with load(folders(), memory_limit=pyengine.inspect(folders()).memory.total) as model:
         limits = [pool_of(model).limit]
