@@ -1,7 +1,9 @@
 import pytest
+from support.models import FAMILIES
 
 from pyengine import open_checkpoint
 from pyengine.architectures import describe
+from pyengine.native import WEIGHT_TYPES
 from pyengine.runtime.pipeline.cuts import cut
 
 
@@ -28,6 +30,13 @@ def test_only_the_residual_crosses(folders):
     first, last = spans(folders("gemma3"), [1, 1])
     assert (first.inputs, first.outputs) == ([], last.inputs)
     assert [value.width for value in last.inputs] == [64]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_rounding_crosses_since_it_depends_on_the_target(folders, family, monkeypatch):
+    monkeypatch.setitem(WEIGHT_TYPES, "F32", WEIGHT_TYPES["Q8_0"])
+    _, last = spans(folders(family), [1, 1])
+    assert {value.operation.kernel for value in last.inputs} <= {"add", "scale"}
 
 
 def test_layers_that_share_a_cache_stay_together(folders):
