@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -9,10 +11,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pyengine.checkpoints.dtypes import DTYPES
 from pyengine.checkpoints.files import MappedFile, json_object
 from pyengine.checkpoints.tensor import Tensor
 
 Dialect = Literal["gguf", "hub", "ggml", "nemo"]
+_FEWEST_MAPPED_VALUES = 2**16
 
 
 class Tensors(dict[str, Tensor]):
@@ -64,10 +68,19 @@ class Checkpoint:
 
     def state_dict(self, prefix: str = "") -> dict[str, NDArray[Any]]:
         """`Tensor.numpy()` of each tensor whose name starts with `prefix`, under its full name."""
-        names = [name for name in self.tensors if name.startswith(prefix)]
-        if prefix and not names:
+        chosen = {name: tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}
+        if prefix and not chosen:
             raise KeyError(f"No tensor of {self.name} has a name that starts with {prefix}.")
-        return {name: self.tensors[name].numpy() for name in names}
+        # All are mapped before any is filled, so that neighbours can share a huge page.
+        rooms = {
+            name: _empty_floats(tensor.size)
+            for name, tensor in chosen.items()
+            if not DTYPES[tensor.dtype].numpy
+        }
+        return {
+            name: tensor.decode_into(rooms[name]) if name in rooms else tensor.numpy()
+            for name, tensor in chosen.items()
+        }
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
         """A checkpoint on the same open files in which these tensors have other values.
@@ -115,3 +128,13 @@ class Checkpoint:
         """Close the files. Arrays that were handed out stay valid."""
         for file in self.files:
             file.close()
+
+
+def _empty_floats(size: int) -> NDArray[np.float32]:
+    """In huge pages if there are any: small ones cost more to fault in than to fill."""
+    if size >= _FEWEST_MAPPED_VALUES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            memory = mmap.mmap(-1, 4 * size, access=mmap.ACCESS_COPY)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            return np.frombuffer(memory, np.float32)
+    return np.empty(size, np.float32)

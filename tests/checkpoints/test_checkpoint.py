@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.containers import write_gguf
 
-from pyengine.checkpoints import open_checkpoint
+from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
 from pyengine.errors import ModelFileError
 
 ARRAYS = {name: np.full((2, 4), 1 + len(name), np.float32) for name in ("a.x", "a.yy", "b.zzz")}
@@ -20,6 +20,18 @@ def path(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", ARRAYS)
     os.utime(path, (1e9, 1e9))  # so that a change within one tick of the clock shows too
     return path
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 5), (300, 301)])
+def test_a_state_dict_widens_bf16_into_arrays_of_the_callers_own(shape):
+    bits = np.random.default_rng(0).integers(2**16, size=shape, dtype=np.uint16)
+    tensors = {name: Tensor(name, "BF16", shape, lambda: bits) for name in "ab"}
+    state = Checkpoint("", "", "hub", {}, tensors).state_dict()
+    state["a"][...] = 0
+    assert state["b"].dtype == np.float32
+    np.testing.assert_array_equal(
+        state["b"].view(np.uint32), bits.astype(np.uint32) << 16, strict=True
+    )
 
 
 def test_a_state_dict_is_read_only_views_of_the_file(path):
