@@ -5,12 +5,11 @@ import gzip
 import io
 import math
 import os
+import posixpath
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import IO, cast
 
 from pyengine.checkpoints.files import Cursor, MappedFile, Region, parsing, require_inside
@@ -135,8 +134,9 @@ def tar_members(region: Region) -> dict[str, Region]:
 
 
 def member(archive: Region, name: str, offset: int, size: int) -> tuple[str, Region]:
-    name = str(PurePosixPath(name))  # drops a leading "./"
-    return name, replace(archive.part(offset, size, name), name=f"{name} in {archive.name}")
+    name = posixpath.normpath(name)  # drops a leading "./"
+    start = archive.part(offset, size, name).start
+    return name, Region(archive.file, f"{name} in {archive.name}", start, size)
 
 
 def gunzipped(region: Region) -> Region:

@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -160,8 +160,7 @@ def json_object(name: str, text: bytes) -> dict[str, Any]:
 
 
 def require_inside(source: str, name: str) -> None:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts:
+    if name.startswith("/") or ".." in name.split("/"):
         raise ModelFileError(
             f"{source} names the file {name}, which lies outside it. Do not trust it."
         )

@@ -6,8 +6,10 @@ Tuples become lists, which have no hash, and equal strings become one object.
 
 import pickletools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from struct import Struct
+from typing import IO, Any
 
 from pyengine.checkpoints.archives import reading
 from pyengine.checkpoints.files import Region
@@ -18,6 +20,14 @@ LONGEST_GLOBAL = 200
 LITERAL = re.compile(r"(SHORT_)?BIN(UNICODE|BYTES|STRING)8?|BININT[12]?|LONG1|BINFLOAT")
 LITERALS = {opcode.name for opcode in pickletools.opcodes if LITERAL.fullmatch(opcode.name)}
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+NUMBERS = {"uint1": Struct("B"), "uint2": Struct("<H"), "uint4": Struct("<I"), "int4": Struct("<i")}
+# The operations that take a small number or nothing, by their codes.
+SHORT = {
+    ord(opcode.code): (opcode.name, NUMBERS[opcode.arg.name] if opcode.arg else None)
+    for opcode in pickletools.opcodes
+    if not opcode.arg or opcode.arg.name in NUMBERS
+}
+LONGEST_SHORT = 5
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,25 @@ def read_pickle(region: Region, allowed: re.Pattern[str], start: int = 0) -> tup
     """The pickle at `start`, and where it ends. Persistent ids become calls of "persistent_id"."""
     machine = Machine(region, allowed)
     with reading(region) as stream:
-        stream.seek(start)
-        for opcode, argument, _ in pickletools.genops(stream):
-            machine.step(opcode.name, argument)
+        for opcode, argument in operations(region.view(), stream, start):
+            machine.step(opcode, argument)
         return machine.stack.pop(), stream.tell()
+
+
+def operations(view: memoryview, stream: IO[bytes], position: int) -> Iterator[tuple[str, Any]]:
+    """As `pickletools.genops`, which is too slow for the short ones: nine in ten of them."""
+    name, last_short = "", len(view) - LONGEST_SHORT
+    while name != "STOP":
+        if position <= last_short and (short := SHORT.get(view[position])):
+            name, number = short
+            yield name, number.unpack_from(view, position + 1)[0] if number else None
+            position += 1 + number.size if number else 1
+        else:
+            stream.seek(position)
+            opcode, argument, _ = next(pickletools.genops(stream))
+            name, position = opcode.name, stream.tell()
+            yield name, argument
+    stream.seek(position)
 
 
 class Machine:
@@ -65,8 +90,11 @@ class Machine:
 
     def step(self, opcode: str, argument: Any) -> None:
         self.count(1)
-        if isinstance(argument, str):
-            argument = self.strings.setdefault(argument, argument)
+        if opcode in LITERALS:
+            if isinstance(argument, str):
+                argument = self.strings.setdefault(argument, argument)
+            self.stack.append(argument)
+            return
         match opcode:
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self.memo[str(len(self.memo) if argument is None else argument)] = self.stack[-1]
@@ -85,7 +113,7 @@ class Machine:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
-                self.stack.append(argument if opcode in LITERALS else self.make(opcode, argument))
+                self.stack.append(self.make(opcode, argument))
 
     def make(self, opcode: str, argument: Any) -> Any:
         match opcode:
