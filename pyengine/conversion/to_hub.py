@@ -35,12 +35,15 @@ def hub_layout(
     if network.pooling:
         mode = "lasttoken" if network.pooling == "last" else network.pooling
         documents["1_Pooling/config.json"] = {"pooling_mode": mode}
-    companions = {
-        name: json.dumps(document, ensure_ascii=False, indent=1).encode()
-        for name, document in documents.items()
-    }
+    companions = {name: as_json(name, document) for name, document in documents.items()}
     header = safetensors_header([recoding.result for recoding in recodings])
     return Layout(header, recodings, 1, companions)
+
+
+def as_json(name: str, document: dict[str, Any]) -> bytes:
+    """Only the configs, which people edit, are indented: that takes Python's slow encoder."""
+    indent = None if name == "tokenizer.json" else 1
+    return json.dumps(document, ensure_ascii=False, indent=indent, check_circular=False).encode()
 
 
 def float_type(tensor: Tensor, recipe: Recipe | None) -> str:
