@@ -1,7 +1,7 @@
 """Byte-pair encoding of one word: the inner loop of tokenizing new text."""
 
 from libc.stdint cimport uint64_t
-from libcpp.algorithm cimport pop_heap, push_heap
+from libcpp.algorithm cimport pop_heap, push_heap, stable_sort
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
@@ -23,6 +23,16 @@ cdef inline uint64_t _hashed(uint64_t state, str text, Py_ssize_t start, Py_ssiz
     for i in range(start, end):
         state = _mixed(state, text[i])
     return state
+
+
+cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &heap) noexcept:
+    cdef vector[Candidate] *source = &ascending
+    if ascending.empty() or (not heap.empty() and ascending.back() < heap.front()):
+        pop_heap(heap.begin(), heap.end())
+        source = &heap
+    cdef Span best = source.back().second
+    source.pop_back()
+    return best
 
 
 cdef class Merger:
@@ -58,19 +68,19 @@ cdef class Merger:
         Py_ssize_t middle,
         Py_ssize_t end,
     ) except -1:
-        """Queue two neighbours, if they may be joined."""
+        """Queue two neighbours, if a merge or a token joins them."""
         cdef uint64_t left
-        cdef double score = 0
-        if not self.ranks.empty():
+        cdef double score
+        if self.ranks.empty():
+            token = self.ids.get(word[start:end])
+            if token is None:
+                return 0
+            score = -token if self.scores is None else self.scores[token]
+        else:
             left = _mixed(_hashed(_SEED, word, start, middle), " ")
             score = -self.ranks[self.slot(_hashed(left, word, middle, end))]
             if score > 0:
                 return 0
-        token = self.ids.get(word[start:end])
-        if token is None:
-            return 0
-        if self.ranks.empty():
-            score = -token if self.scores is None else self.scores[token]
         queue.push_back(Candidate(score, Span(-start, end)))
         push_heap(queue.begin(), queue.end())
         return 0
@@ -79,20 +89,23 @@ cdef class Merger:
         cdef Py_ssize_t size = len(word), start, middle, end
         # Where the part at each index ends, or 0 inside a part; and where the one before starts.
         cdef vector[Py_ssize_t] ends, previous
-        cdef vector[Candidate] queue
+        # The first pairs are sorted, which is quicker than taking them all from a heap.
+        cdef vector[Candidate] first, queue
         ends.resize(size + 1)
         previous.resize(size + 1)
         for start in range(size):
             ends[start], previous[start + 1] = start + 1, start
             if start:
-                self.offer(queue, word, start - 1, start, start + 1)
-        while not queue.empty():
-            pop_heap(queue.begin(), queue.end())
-            start, end = -queue.back().second.first, queue.back().second.second
-            queue.pop_back()
+                self.offer(first, word, start - 1, start, start + 1)
+        stable_sort(first.begin(), first.end())  # plain `sort` could overrun on a NaN score
+        while not (first.empty() and queue.empty()):
+            best = _take_best(first, queue)
+            start, end = -best.first, best.second
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since
+            if not self.ranks.empty() and word[start:end] not in self.ids:
+                continue  # asked only now, since most of the queue never gets this far
             ends[start], ends[middle], previous[end] = end, 0, start
             if start:
                 self.offer(queue, word, previous[start], start, end)

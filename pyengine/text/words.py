@@ -97,6 +97,12 @@ class WordEncoder:
         return kept
 
     def _look_up(self, parts: list[str]) -> list[int]:
+        try:
+            return list(map(self.ids.__getitem__, parts))
+        except KeyError:
+            return self._with_fallbacks(parts)
+
+    def _with_fallbacks(self, parts: list[str]) -> list[int]:
         tokens: list[int] = []
         for part in parts:
             if (token := self.ids.get(part)) is not None:
