@@ -9,6 +9,7 @@ rendered text, where only the template's own are intact, and the marks are taken
 import json
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 # Rare ideographs: printable, so repr() keeps them, and neither white space nor cased.
@@ -22,11 +23,7 @@ class Quoting:
     def __init__(self, controls: Collection[str], template: str, values: object) -> None:
         self._controls = controls
         self._mark = _unused_mark(template + _as_json(values))
-        # Templates look for tags such as </think> in messages, so those are left whole.
-        self._tags = {tag for tag in _TAG.findall(template) if tag not in controls}
-        # A control token that starts like a word is broken only where it is spelled out.
-        starts = {c if c[0].isalnum() or c[0].isspace() else c[0] for c in controls}
-        self._suspects = re.compile("|".join(map(re.escape, [*self._tags, *starts, "|"])))
+        self._tags, self._suspects = _tags_and_suspects(tuple(controls), template)
 
     def quote(self, value: Any) -> Any:
         """A copy of JSON-like data with every string marked, keys included."""
@@ -48,24 +45,39 @@ class Quoting:
         return found if found in self._tags else found[0] + self._mark + found[1:]
 
 
-def _as_json(values: object) -> str:
-    def plain(value: object) -> dict[Any, Any]:
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
+@lru_cache(8)
+def _tags_and_suspects(
+    controls: tuple[str, ...], template: str
+) -> tuple[set[str], re.Pattern[str]]:
+    # Templates look for tags such as </think> in messages, so those are left whole.
+    tags = set(_TAG.findall(template)).difference(controls)
+    # A control token that starts like a word is broken only where it is spelled out.
+    starts = {c if c[0].isalnum() or c[0].isspace() else c[0] for c in controls}
+    return tags, re.compile("|".join(map(re.escape, [*tags, *starts, "|"])))
 
+
+def _plain(value: object) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
+
+
+def _as_json(values: object) -> str:
     try:
-        return json.dumps(values, default=plain, ensure_ascii=False)
+        return json.dumps(values, default=_plain, ensure_ascii=False)
     except RecursionError:
         raise ValueError("messages, tools or template_args are nested too deeply") from None
 
 
+@lru_cache(8)
 def _escaped(mark: str) -> str:
     """A mark as `tojson(ensure_ascii=true)` writes it."""
     return json.dumps(mark)[1:-1]
 
 
 def _unused_mark(text: str) -> str:
+    if text.isascii() and "\\ud8" not in text:
+        return chr(_MARKS[0])
     escapes = re.findall(r"\\ud8\w\w\\+ud\w\w\w", text)
     used = {*text, *(escape.replace("\\\\", "\\") for escape in escapes)}
     for mark in map(chr, _MARKS):

@@ -11,7 +11,7 @@ from jinja2 import Template, nodes, pass_context
 from jinja2.exceptions import SecurityError, TemplateError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -32,7 +32,9 @@ def compile_template(source: str) -> Template:
         raise Overrun(f"it is longer than {MAX_SOURCE} characters")
     sandbox = _Sandbox()
     tree = _Bounding().visit(sandbox.parse(source))
-    return sandbox.from_string(tree.set_environment(sandbox))
+    template = sandbox.from_string(tree.set_environment(sandbox))
+    template.globals = dict(template.globals)  # each rendering copies them, and a ChainMap is slow
+    return template
 
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
@@ -63,6 +65,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _guarded(name, function) for name, function in filters.items()}
         for check in Budget.steps, Budget.written, Budget.built:
             self.filters[f"pyengine.{check.__name__}"] = _as_filter(check)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is LoopContext:  # Jinja's own answer, without its tests for a dozen types
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reaches for the attribute {attribute!r} of a {type(obj).__name__}")

@@ -33,16 +33,16 @@ class Splitting:
 
     def cut(self, text: str, *, first: bool = True) -> list[str]:
         """The words of `text`, yet to be `spelled`. `first` says that no token precedes it."""
-        pipeline = self._first if first else self._later
-        if pipeline.normalizer:
-            text = pipeline.normalizer.normalize_str(text)
-        if not pipeline.pre_tokenizer:
+        normalizer, pre_tokenizer = self._first if first else self._later
+        if normalizer:
+            text = normalizer.normalize_str(text)
+        if not pre_tokenizer:
             return [text]
         import tokenizers
 
         # `pre_tokenize_str` would also work out the offsets in characters, which is slow.
         pieces = tokenizers.PreTokenizedString(text)
-        pipeline.pre_tokenizer.pre_tokenize(pieces)
+        pre_tokenizer.pre_tokenize(pieces)
         return [piece[0] for piece in pieces.get_splits("normalized", "byte")]
 
     def spelled(self, word: str) -> str:
@@ -75,11 +75,11 @@ class Splitting:
         return {"type": "Sequence", "pretokenizers": before + own}
 
     @cached_property
-    def _first(self) -> Any:
+    def _first(self) -> tuple[Any, Any]:
         return self._build(json.dumps(self._cutter))
 
     @cached_property
-    def _later(self) -> Any:
+    def _later(self) -> tuple[Any, Any]:
         scheme = '"prepend_scheme": "{}"'.format
         return self._build(json.dumps(self._cutter).replace(scheme("first"), scheme("never")))
 
@@ -87,7 +87,7 @@ class Splitting:
         steps = [*flattened(self.normalizer), *flattened(self.pre_tokenizer)]
         return [str(step.get("type")) for step in steps]
 
-    def _build(self, pre_tokenizer: str) -> Any:
+    def _build(self, pre_tokenizer: str) -> tuple[Any, Any]:
         import tokenizers
 
         description = {
@@ -96,12 +96,13 @@ class Splitting:
             "model": {"type": "BPE", "vocab": {}, "merges": []},
         }
         try:
-            return tokenizers.Tokenizer.from_str(json.dumps(description))
+            pipeline = tokenizers.Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # the package raises nothing narrower
             raise UnsupportedModelError(
                 f"tokenizers {tokenizers.__version__} cannot run the tokenizer's steps "
                 f"({', '.join(self._step_names())}): {error}"
             ) from error
+        return pipeline.normalizer, pipeline.pre_tokenizer
 
 
 def flattened(step: Step | None) -> Iterator[Step]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
 from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
@@ -36,7 +37,10 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._sources = tokenizer.templates if source is None else {"default": source}
         self._fault: type[Error | ValueError] = ModelFileError if source is None else ValueError
+        spellings, roles = tokenizer.vocabulary.tokens, tokenizer.vocabulary.roles
+        self._roles = {f"{role}_token": spellings[token] for role, token in roles.items()}
         self._compiled: dict[str, Template] = {}
+        self._last_whole = ("", "")  # the template and labelled chat that last lost no message
         self.source = self._sources.get("default")
 
     def render(
@@ -79,7 +83,7 @@ class ChatTemplate:
         tokens = tokenizer.encode_parts(
             quoting.unquote(part) if isinstance(part, str) else part for part in parts
         )
-        ends = [index for index, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
+        ends = list(compress(count(1), map(tokenizer.end_tokens.__contains__, tokens)))
         return Prompt(tokens, text, ends, self._reasoning(source, text))
 
     def sample(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
@@ -109,26 +113,28 @@ class ChatTemplate:
         labelled = list(chat)
         for label, index in labels.items():
             labelled[index] = chat[index] | {"content": label}
-        text = self._run(source, {**variables, "messages": labelled})
+        variables = {**variables, "messages": labelled}
+        if (trial := (source, repr(variables))) == self._last_whole:
+            return
+        text = self._run(source, variables)
         if missing := labels.keys() - re.findall(rf"{_LABEL}\d{{8}}", text):
             index = labels[min(missing)]
             raise ValueError(
                 f"the chat template has no place for messages[{index}], with the role "
                 f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
             )
+        self._last_whole = trial
 
     def _run(self, source: str, variables: Mapping[str, Any]) -> str:
         from jinja2 import TemplateSyntaxError
 
         from pyengine.text import sandbox
 
-        vocabulary = self._tokenizer.vocabulary
-        tokens = {f"{role}_token": vocabulary.tokens[t] for role, t in vocabulary.roles.items()}
         try:
             if source not in self._compiled:
                 self._compiled[source] = sandbox.compile_template(source)
             return sandbox.render(
-                self._compiled[source], {**tokens, "documents": None, **variables}
+                self._compiled[source], {**self._roles, "documents": None, **variables}
             )
         except sandbox.Refusal as error:
             raise ValueError(

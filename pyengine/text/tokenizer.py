@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from pyengine.text.added import AddedTokens
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
@@ -20,6 +20,7 @@ _ENDS = (
 # Some files mark the tokens that structure a chat as user-defined.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+>|<.+[|｜]>|<start_of_turn>")
 _SILENT = (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)
+_SHORT_TEXT = 16  # such as the line breaks and roles that a template puts between control tokens
 
 
 class Tokenizer:
@@ -32,6 +33,8 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
         self._words = WordEncoder(vocabulary)
+        self._encode_text = partial(_encode_text, vocabulary, self._words)
+        self._encode_short = lru_cache(256)(self._encode_text)
         self._shown = [cache(partial(_shown, vocabulary, special)) for special in (False, True)]
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
@@ -73,8 +76,8 @@ class Tokenizer:
                 if isinstance(piece, int):
                     tokens.append(piece)
                     continue
-                _check_is_unicode(piece)
-                tokens += self._words.encode(self.vocabulary.splitting.cut(piece, first=not tokens))
+                encode = self._encode_short if len(piece) <= _SHORT_TEXT else self._encode_text
+                tokens += encode(piece, not tokens)
         return tokens
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
@@ -110,6 +113,11 @@ class Tokenizer:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
             tokens.add(_checked(self.vocabulary, operator.index(found[0])))
         return frozenset(tokens)
+
+
+def _encode_text(vocabulary: Vocabulary, words: WordEncoder, text: str, first: bool) -> list[int]:
+    _check_is_unicode(text)
+    return words.encode(vocabulary.splitting.cut(text, first=first))
 
 
 def _checked(vocabulary: Vocabulary, token: int) -> int:

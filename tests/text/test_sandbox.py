@@ -15,6 +15,7 @@ def repeated(start, step):
 LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
 RUNAWAYS = {
     "{{ ''.__class__.__mro__ }}": "__class__",
+    "{% for m in [1] %}{{ loop._iterator }}{% endfor %}": "_iterator",
     "{{ raise_exception.__globals__ }}": "__globals__",
     "{{ messages.append(1) }}": "append",
     "{% include 'other' %}": "loader",

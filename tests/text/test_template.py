@@ -165,6 +165,16 @@ def test_a_message_is_never_dropped_even_if_its_text_occurs_elsewhere(kept, role
         render(source, [user("a"), {"role": role, "content": "a"}, user("a")])
 
 
+def test_a_chat_that_passed_does_not_excuse_the_next():
+    source = "{% for m in messages %}{{ m.content if keep and m.role == 'user' }}{% endfor %}"
+    template = ChatTemplate(TOKENIZER, source)
+    assert template.render([user("a")], template_args={"keep": True}).text == "a"
+    assert template.render([user("b")], template_args={"keep": True}).text == "b"
+    for role, keep in [("user", False), ("system", True)] * 2:
+        with pytest.raises(ValueError, match="no place for"):
+            template.render([{"role": role, "content": "a"}], template_args={"keep": keep})
+
+
 @pytest.mark.parametrize("edit", [" | tojson", " | upper", ".split('</think>')[-1]"])
 def test_a_message_that_is_edited_is_not_taken_for_dropped(edit):
     assert "2" in render("{{ messages[0].content" + edit + " }}", 'a\n"b"</think>2').text
