@@ -1,8 +1,13 @@
 """Loading, reading and saving models."""
 
+import ctypes
+import os
+import shutil
+import sys
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import gguf
@@ -54,6 +59,19 @@ def touch(arrays: Iterable[Any]) -> None:
         np.asarray(array).reshape(-1)[::1024].copy()
 
 
+def with_fresh_memory(bench: Bench, prefix: str, random: Random) -> str:
+    """A program reads its weights once, so it finds no pages that an earlier call has freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return prefix
+
+
+def new_folder(bench: Bench, size: str, random: Random) -> Path:
+    """So that every file is written, and none has to be deleted first."""
+    shutil.rmtree(folder := bench.folder / "saved", ignore_errors=True)
+    return folder
+
+
 def our_floats(path: Path, amount: slice) -> None:
     with pyengine.open_checkpoint(path) as checkpoint:
         touch(checkpoint.tensors[name].floats() for name in sorted(checkpoint.tensors)[amount])
@@ -67,6 +85,19 @@ def gguf_floats(path: Path, amount: slice) -> None:
 def our_state(path: Path, prefix: str) -> None:
     with pyengine.open_checkpoint(path) as checkpoint:
         touch(checkpoint.state_dict(prefix).values())
+
+
+def sync(*paths: Path) -> None:
+    """pyengine returns once its files are on the disk. The peers leave that to the caller."""
+    for path in paths:
+        with path.open("r+b") as stream:
+            os.fsync(stream.fileno())
+
+
+def torch_save(bench: Bench, folder: Path) -> None:
+    bench.torch_model_as_stored.save_pretrained(folder)
+    bench.hub_tokenizer.save_pretrained(folder)
+    sync(*folder.iterdir())
 
 
 def safetensors_state(bench: Bench, prefix: str) -> None:
@@ -125,11 +156,13 @@ CASES = [
             OURS: lambda bench, prefix: our_state(bench.safetensors, prefix),
             "safetensors": safetensors_state,
         },
+        with_fresh_memory,
     ),
     Case(
         "state_dict of PyTorch",
         PREFIXES,
         {OURS: lambda bench, prefix: our_state(bench.pickled, prefix), "torch.load": torch_state},
+        with_fresh_memory,
     ),
     Case(
         "open_checkpoint, floats of Q4_K_M",
@@ -140,22 +173,20 @@ CASES = [
         },
     ),
     Case(
-        "save",
+        "save, fsync",
         named("GGUF"),
         {
             OURS: lambda bench, _: bench.model.save(bench.folder / "ours.gguf"),
-            PEER: lambda bench, _: llama_quantize(bench, bench.path, None),
+            PEER: lambda bench, _: sync(llama_quantize(bench, bench.path, None)),
         },
     ),
     Case(
-        "save",
+        "save, fsync",
         named("safetensors"),
         {
-            OURS: lambda bench, _: bench.hub_model.save(bench.folder / "model.safetensors"),
-            TRANSFORMERS: lambda bench, _: [
-                part.save_pretrained(bench.folder / "theirs")
-                for part in (bench.torch_model_as_stored, bench.hub_tokenizer)
-            ],
+            OURS: lambda bench, folder: bench.hub_model.save(folder / "model.safetensors"),
+            TRANSFORMERS: torch_save,
         },
+        new_folder,
     ),
 ]
