@@ -30,7 +30,7 @@ def assert_best_targets_pass(machines):
 
     def check(build, expected):
         assert build.targets() == expected
-        # qemu gets denormal halves and some gathers wrong on x86. So avx2's results are
+        # qemu gets denormal halves wrong on x86. So avx2's results are
         # judged natively, and here it need only meet no illegal instruction.
         build.pass_kernel_tests(*expected[1:], only_finish=expected[0] == "avx2")
 
