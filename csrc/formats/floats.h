@@ -2,38 +2,35 @@
 
 #include "bits.h"
 
-struct F32 : Format<8, 32, FloatBlock> {
-    static constexpr bool OUTRUNS_MEMORY = true;
-
+// Sixteen values at a time, of which `Type::widen(words, i)` gives each.
+template <class Type, int BYTES_EACH>
+struct FloatFormat : Format<16, 16 * BYTES_EACH, FloatBlock> {
     UNPACK {
-        Block block;
-        auto values = rows.at<8>(0);
-        UNROLLED_FOR (int i = 0; i < 8; i++) block.columns[i] = (Floats)values[i];
-        emit(block);
-    }
-};
-
-// A 16-bit float type, of which `Type::widen(pairs, side)` reads the low or high half of each word.
-template <class Type>
-struct Widened : Format<16, 32, FloatBlock> {
-    UNPACK {
-        auto pairs = rows.at<8>(0);
-        UNROLLED_FOR (int first = 0; first < 8; first += 4) {
-            Block block;
-            UNROLLED_FOR (int i = 0; i < 8; i++)
-                block.columns[i] = Type::widen(pairs[first + i / 2], i % 2);
+        auto words = rows.at<4 * BYTES_EACH>(0);
+        UNROLLED_FOR (int first = 0; first < 16; first += FLOAT_COLUMNS) {
+            FloatBlock block;
+            UNROLLED_FOR (int i = 0; i < FLOAT_COLUMNS; i++)
+                block.columns[i] = Type::widen(words.words, first + i);
             emit(block);
         }
     }
 };
 
-struct F16 : Widened<F16> {
-    static INLINE Floats widen(Words pairs, int side) { return from_halves(pairs >> 16 * side); }
+struct F32 : FloatFormat<F32, 4> {
+    static constexpr bool OUTRUNS_MEMORY = true;
+
+    static INLINE Floats widen(const Words *values, int i) { return (Floats)values[i]; }
 };
 
-struct BF16 : Widened<BF16> {
-    static INLINE Floats widen(Words pairs, int side) {
-        return (Floats)(side ? pairs & 0xffff0000 : pairs << 16);
+struct F16 : FloatFormat<F16, 2> {
+    static INLINE Floats widen(const Words *pairs, int i) {
+        return from_halves(pairs[i / 2] >> i % 2 * 16);
+    }
+};
+
+struct BF16 : FloatFormat<BF16, 2> {
+    static INLINE Floats widen(const Words *pairs, int i) {
+        return (Floats)(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
     }
 };
 
@@ -57,7 +54,9 @@ struct Multiplied<BF16> : Format<32, 64, ShortBlock> {
         Floats rounder = leading_power(peak) * (0x1p-14f * ROUNDER);
         block.scale = leading_power(rounder) * 0x1p-23f;
         UNROLLED_FOR (int i = 0; i < 16; i++) {
-            auto code = [&](int side) { return (Words)(BF16::widen(pairs[i], side) + rounder); };
+            auto code = [&](int side) {
+                return (Words)(BF16::widen(&pairs.words[i], side) + rounder);
+            };
             block.codes[i] = low_halves(code(0), code(1));
         }
         emit(block);
