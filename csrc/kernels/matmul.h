@@ -122,6 +122,10 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
     size_t stride = group_rows == 1 ? 0 : product.row_bytes;
     int end = strip * STRIP_ROWS + smaller(STRIP_ROWS, product.rows - strip * STRIP_ROWS);
     for (int row = strip * STRIP_ROWS; row < end; row += TILE_GROUPS * group_rows) {
+        // Another core has read these lines. Taken back only at the store, they would stall us.
+        for (int t = 0; t < product.tokens; t++)
+            for (int g = 0; g < TILE_GROUPS; g++)
+                __builtin_prefetch(product.outputs[t] + smaller(row + g * LANES, end - 1), 1);
         Rows groups[TILE_GROUPS];
         for (int g = 0; g < TILE_GROUPS; g++) {
             size_t first = smaller(row + g * group_rows, product.rows - group_rows);
