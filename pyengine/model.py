@@ -79,7 +79,7 @@ def load(
     """
     started = perf_counter()
     opener = loading.opener(comm, split, rank_timeout, stored=cache_dir is not None)
-    with ExitStack() as files:
+    with ExitStack() as files, ExitStack() as meanwhile:
         blueprint = opener(
             files,
             source,
@@ -92,6 +92,7 @@ def load(
             lora=lora,
             overrides=overrides,
         )
+        meanwhile.enter_context(blueprint.paging_in())
         checkpoint = blueprint.checkpoint
         words = load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint)
         loading.check_tokenizer(blueprint, words)

@@ -6,14 +6,15 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from pyengine import native
 from pyengine.architectures import LoraSource, Network, describe
-from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
+from pyengine.checkpoints import Checkpoint, Source, Tensor, as_language_model, open_checkpoint
 from pyengine.native import Plan
+from pyengine.native.paging import PagingIn
 from pyengine.native.threads import default_threads
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.memory import estimate
@@ -103,6 +104,18 @@ class Blueprint:
         samples = zlib.crc32(b"".join(tensor.data[:_SAMPLE_BYTES].data for tensor in mapped))
         weights = self._source.fingerprint(), samples, self.network.variant, types
         return repr((engine, weights, self.kv_type, self.context_length))
+
+    def paging_in(self) -> AbstractContextManager[None]:
+        """While the caller does other work, fault in the weights that every token reads."""
+        if self.threads == 1:
+            return nullcontext()
+        matrices = (
+            operation.weights[0]
+            for phase in self.plan.phases
+            for operation in phase.operations
+            if operation.kernel == "matmul" and len(operation.weights) == 1
+        )
+        return PagingIn(each.data for each in matrices if isinstance(each, Tensor) and each.mapped)
 
     def build(self) -> Runner:
         if self._quantize is not None:

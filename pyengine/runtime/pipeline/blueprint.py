@@ -6,7 +6,7 @@ import hashlib
 import math
 import mmap
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
@@ -92,6 +92,9 @@ class SplitBlueprint(Blueprint):
             for host, span, plan in zip(self._hosts, self._spans, self._plans, strict=True)
         ]
         return replace(super().info(context_length, memory), stages=stages)
+
+    def paging_in(self) -> AbstractContextManager[None]:
+        return nullcontext()  # other ranks' layers must not become resident
 
     def build(self) -> LastStage:
         """With `quantize`, the network's matrices are lazy, so a rank encodes only its own."""
