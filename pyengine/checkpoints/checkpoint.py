@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -11,12 +10,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pyengine.checkpoints.dtypes import DTYPES
 from pyengine.checkpoints.files import MappedFile, json_object
 from pyengine.checkpoints.tensor import Tensor
 
 Dialect = Literal["gguf", "hub", "ggml", "nemo"]
-_FEWEST_MAPPED_VALUES = 2**16
 
 
 class Tensors(dict[str, Tensor]):
@@ -68,19 +65,19 @@ class Checkpoint:
 
     def state_dict(self, prefix: str = "") -> dict[str, NDArray[Any]]:
         """`Tensor.numpy()` of each tensor whose name starts with `prefix`, under its full name."""
-        chosen = {name: tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}
-        if prefix and not chosen:
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        if prefix and not names:
             raise KeyError(f"No tensor of {self.name} has a name that starts with {prefix}.")
-        # All are mapped before any is filled, so that neighbours can share a huge page.
-        rooms = {
-            name: _empty_floats(tensor.size)
-            for name, tensor in chosen.items()
-            if not DTYPES[tensor.dtype].numpy
-        }
-        return {
-            name: tensor.decode_into(rooms[name]) if name in rooms else tensor.numpy()
-            for name, tensor in chosen.items()
-        }
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Widening BF16 is mostly page faults, which threads take side by side.
+        with ThreadPoolExecutor(os.cpu_count(), "pyengine-tensors") as pool:
+            wide = [name for name in names if self.tensors[name].dtype == "BF16"]
+            widened = {name: pool.submit(self.tensors[name].numpy) for name in wide}
+            return {
+                name: widened[name].result() if name in widened else self.tensors[name].numpy()
+                for name in names
+            }
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
         """A checkpoint on the same open files in which these tensors have other values.
@@ -128,13 +125,3 @@ class Checkpoint:
         """Close the files. Arrays that were handed out stay valid."""
         for file in self.files:
             file.close()
-
-
-def _empty_floats(size: int) -> NDArray[np.float32]:
-    """In huge pages if there are any: small ones cost more to fault in than to fill."""
-    if size >= _FEWEST_MAPPED_VALUES and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory = mmap.mmap(-1, 4 * size, access=mmap.ACCESS_COPY)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            return np.frombuffer(memory, np.float32)
-    return np.empty(size, np.float32)

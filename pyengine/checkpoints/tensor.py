@@ -101,20 +101,15 @@ class Tensor:
 
     def floats(self) -> NDArray[np.float32]:
         """The values as float32, dequantized if need be."""
-        if DTYPES[self.dtype].numpy:
-            return self.numpy().astype(np.float32, copy=False)
-        return self.decode_into(np.empty(self.size, np.float32))
-
-    def decode_into(self, room: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Fill a flat array with the values of a type that NumPy lacks, and give it their shape."""
         if self.dtype == "BF16":
-            np.left_shift(self.data.view(np.uint16), 16, out=room.view(np.uint32), dtype=np.uint32)
-            return room.reshape(self.shape)
+            return np.asarray(np.left_shift(self.items(), 16, dtype=np.uint32)).view(np.float32)
+        if not self.quantized:
+            return self.numpy().astype(np.float32, copy=False)
         import gguf
 
         dtype, kind = DTYPES[self.dtype], gguf.GGMLQuantizationType[self.dtype]
         blocks = self.data.reshape(-1, dtype.block_bytes)
-        values = room.reshape(-1, dtype.block_values)
+        values = np.empty((len(blocks), dtype.block_values), np.float32)
         step = _SLAB_VALUES // dtype.block_values
         try:
             for start in range(0, len(blocks), step):
@@ -122,7 +117,7 @@ class Tensor:
                 values[slab].reshape(-1)[:] = gguf.dequantize(blocks[slab].reshape(-1), kind)
         except NotImplementedError:
             raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.") from None
-        return room.reshape(self.shape)
+        return values.reshape(self.shape)
 
     def __getitem__(self, rows: int | slice) -> Tensor:
         """One row or a run of rows along the first axis, without copying."""
