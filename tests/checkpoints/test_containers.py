@@ -34,7 +34,9 @@ def logits(source, **options):
 
 @cache
 def original_logits(folder):
-    return logits(folder)
+    """Of the weights as float32, which the writers store: BF16 has an arithmetic of its own."""
+    with pyengine.open_checkpoint(folder) as checkpoint:
+        return logits(checkpoint.with_state_dict(checkpoint.state_dict()))
 
 
 def saved_by_torch(arrays, *, old=False):
@@ -260,3 +262,15 @@ def test_ctransformers_agrees_on_a_legacy_llama(tmp_path, magic, version, dtype)
     np.testing.assert_allclose(
         logits(path)[-1], ctransformers_logits(path, "llama"), atol=tolerance
     )
+
+
+@pytest.mark.oracle
+def test_smollm2_in_bfloat16_as_pytorch(scratch):
+    import torch
+    from safetensors.torch import load_file
+
+    folder = hub_folder("smollm2-135m")
+    for path in folder.glob("*.json"):
+        shutil.copyfile(path, scratch / path.name)
+    torch.save(load_file(folder / "model.safetensors"), scratch / "pytorch_model.bin")
+    assert np.array_equal(logits(scratch), logits(folder))
