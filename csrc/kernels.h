@@ -11,7 +11,6 @@ enum {
     MAX_HEAD_SIZE = 1024,
     MAX_INPUTS = 5,
     BLOCK_COLUMNS = 32,  // of weights and activations that are multiplied as integers
-    FLOAT_COLUMNS = 8,   // float weights are taken this many columns at a time
 };
 
 // One token's share of an operation.

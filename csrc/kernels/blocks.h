@@ -99,17 +99,20 @@ struct ShortBlock {
 };
 #endif
 
-struct FloatBlock {
+template <int COUNT>
+struct FloatColumns {
     struct Input {
-        float values[FLOAT_COLUMNS];
+        float values[COUNT];
     };
     static constexpr const char *ROUNDING = "";
-    static constexpr int COLUMNS = FLOAT_COLUMNS, PANEL_KB = 32;
+    static constexpr int COLUMNS = COUNT, PANEL_KB = 32;
 
     Floats columns[COLUMNS];
 
     INLINE float first_row(int column) const { return columns[column][0]; }
+};
 
+struct FloatBlock : FloatColumns<8> {
     // Each block is summed apart, so that one token is not one long chain of dependent additions.
     template <int GROUPS, int TOKENS>
     static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const FloatBlock *blocks,

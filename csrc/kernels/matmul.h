@@ -9,6 +9,10 @@ constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
 // tiles would be too short to pay for their start.
 constexpr int PANEL_BYTES = FloatBlock::PANEL_KB * 1024;
 
+template <class Format, class Block = typename Format::Block>
+constexpr int PANEL_COLUMNS = Block::PANEL_KB * 1024 / (TILE_GROUPS * sizeof(Block)) *
+                              Block::COLUMNS / Format::VALUES * Format::VALUES;
+
 using StripSums = Floats[TILE_GROUPS];  // of one token
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
@@ -47,26 +51,32 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename For
     lookahead = ahead;
 }
 
+template <int TOKENS, class Block>
+INLINE void multiply_tile(const Block *panel, int blocks,
+                          const typename Block::Input *const (&inputs)[TOKENS], StripSums *sums,
+                          Lookahead &ahead) {
+    Floats tile[TILE_GROUPS][TOKENS];
+    UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+        UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
+    for (int index = 0; index < blocks; index++) {
+        const typename Block::Input *current[TOKENS];
+        UNROLLED_FOR (int t = 0; t < TOKENS; t++) current[t] = inputs[t] + index;
+        ahead.advance(TILE_GROUPS * TOKENS);
+        Block::accumulate(tile, panel + index * TILE_GROUPS, current);
+    }
+    UNROLLED_FOR (int t = 0; t < TOKENS; t++)
+        UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) sums[t][g] = tile[g][t];
+}
+
 template <class Block, int TOKENS = TILE_TOKENS>
 void multiply_panel(const Block *panel, int first, int blocks, const void *const *inputs,
                     StripSums *sums, int tokens, Lookahead &lookahead) {
     using Input = typename Block::Input;
     Lookahead ahead = lookahead;
     for (; tokens >= TOKENS; tokens -= TOKENS, inputs += TOKENS, sums += TOKENS) {
-        Floats tile[TILE_GROUPS][TOKENS];
         const Input *starts[TOKENS];
-        UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
-            starts[t] = (const Input *)inputs[t] + first;
-            UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) tile[g][t] = sums[t][g];
-        }
-        for (int index = 0; index < blocks; index++) {
-            const Input *current[TOKENS];
-            UNROLLED_FOR (int t = 0; t < TOKENS; t++) current[t] = starts[t] + index;
-            ahead.advance(TILE_GROUPS * TOKENS);
-            Block::accumulate(tile, panel + index * TILE_GROUPS, current);
-        }
-        UNROLLED_FOR (int t = 0; t < TOKENS; t++)
-            UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) sums[t][g] = tile[g][t];
+        UNROLLED_FOR (int t = 0; t < TOKENS; t++) starts[t] = (const Input *)inputs[t] + first;
+        multiply_tile(panel, blocks, starts, sums, ahead);
     }
     lookahead = ahead;
     if constexpr (TOKENS > 1)
@@ -80,15 +90,13 @@ template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
-    constexpr int FITTING = Block::PANEL_KB * 1024 / (TILE_GROUPS * sizeof(Block)) * Block::COLUMNS;
-    constexpr int PANEL_COLUMNS = FITTING / Format::VALUES * Format::VALUES;
     Block *panel = (Block *)scratch;
     size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
     Lookahead lookahead(upcoming, (LANES * product.row_bytes + work - 1) / work);
     for (int t = 0; t < product.tokens; t++)
         for (Floats &sum : sums[t]) sum = Floats{};
-    for (int column = 0; column < product.columns; column += PANEL_COLUMNS) {
-        int columns = smaller(PANEL_COLUMNS, product.columns - column);
+    for (int column = 0; column < product.columns; column += PANEL_COLUMNS<Format>) {
+        int columns = smaller(PANEL_COLUMNS<Format>, product.columns - column);
         for (int g = 0; g < TILE_GROUPS; g++) {
             Rows rows = groups[g];
             rows.first += size_t(column / Format::VALUES) * Format::BYTES;

@@ -2,47 +2,36 @@
 
 #include "bits.h"
 
-// Sixteen values at a time, of which `Type::widen(words, i)` gives each.
-template <class Type, int BYTES_EACH>
-struct FloatFormat : Format<16, 16 * BYTES_EACH, FloatBlock> {
+// Sixteen values at a time, of which `Type::widen(pairs, i)` gives each.
+template <class Type>
+struct HalfFormat : Format<16, 32, FloatBlock> {
     UNPACK {
-        auto words = rows.at<4 * BYTES_EACH>(0);
-        UNROLLED_FOR (int first = 0; first < 16; first += FLOAT_COLUMNS) {
-            FloatBlock block;
-            UNROLLED_FOR (int i = 0; i < FLOAT_COLUMNS; i++)
-                block.columns[i] = Type::widen(words.words, first + i);
+        auto pairs = rows.at<8>(0);
+        UNROLLED_FOR (int first = 0; first < 16; first += Block::COLUMNS) {
+            Block block;
+            UNROLLED_FOR (int i = 0; i < Block::COLUMNS; i++)
+                block.columns[i] = Type::widen(pairs.words, first + i);
             emit(block);
         }
     }
 };
 
-struct F32 : FloatFormat<F32, 4> {
-    static constexpr bool OUTRUNS_MEMORY = true;
-
-    static INLINE Floats widen(const Words *values, int i) { return (Floats)values[i]; }
-};
-
-struct F16 : FloatFormat<F16, 2> {
+struct F16 : HalfFormat<F16> {
     static INLINE Floats widen(const Words *pairs, int i) {
         return from_halves(pairs[i / 2] >> i % 2 * 16);
     }
 };
 
-struct BF16 : FloatFormat<BF16, 2> {
+struct BF16 : HalfFormat<BF16> {
     static INLINE Floats widen(const Words *pairs, int i) {
         return (Floats)(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
     }
 };
 
-// The unpacker that a matmul uses for a format.
-template <class Stored>
-struct Multiplied : Stored {};
-
 #ifdef HAS_ADD_PAIRS
 // Pairs of int16 multiply twice as fast as floats. Under one power of two for each 32 weights,
 // all above 1/128 of the largest fit exactly, and the rest lose at most 2^-15 of the largest.
-template <>
-struct Multiplied<BF16> : Format<32, 64, ShortBlock> {
+struct MultipliedBF16 : Format<32, 64, ShortBlock> {
     UNPACK {
         Block block;
         auto pairs = rows.at<16>(0);
@@ -62,4 +51,6 @@ struct Multiplied<BF16> : Format<32, 64, ShortBlock> {
         emit(block);
     }
 };
+#else
+using MultipliedBF16 = BF16;
 #endif
