@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from pyengine.sampling.lark import ANY_TEXT, Rules, either, refusal
-from pyengine.sampling.patterns import regex
 from pyengine.sampling.schemas import json_rule, lists_its_properties, prepared, quoted
 from pyengine.text.tools import Tool, ToolUse
 from pyengine.text.tools.calls import CALL_ID, KEY, XML_CLOSER
@@ -178,8 +177,5 @@ def _text(schema: JsonSchema) -> str:
     least, most = schema.get("minLength", 0), schema.get("maxLength", "")
     text = ANY_TEXT if (least, most) == (0, "") else f"/(?s:.){{{least},{most}}}/"
     if (pattern := schema.get("pattern")) is not None:
-        # An anchor in any branch, as in (^a$)|(^b$), closes that end for all of them.
-        before = "" if re.search(r"(?<![\[\\])\^", pattern) else ANY_TEXT
-        after = "" if re.search(r"(?<!\\)(\\\\)*\$", pattern) else ANY_TEXT
-        text = f"({text} & ({before} {regex(pattern)} {after}))"
+        text = f"({text} & /{pattern}/)"  # `prepared` has restated it, to be matched whole
     return text

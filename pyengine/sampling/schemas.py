@@ -122,6 +122,8 @@ def _narrow_patterns(part: JsonSchema) -> None:
         part["pattern"] = within_json(pattern)
     if isinstance(named := part.get("patternProperties"), dict):
         part["patternProperties"] = {within_json(key): value for key, value in named.items()}
+        if len(part["patternProperties"]) < len(named):
+            raise ValueError("the schema keyword 'patternProperties' has two equivalent patterns")
 
 
 def _combines(rules: set[str]) -> bool:

@@ -1,0 +1,128 @@
+"""A pattern means to a reply what it means to Python's `re`."""
+
+import itertools
+import json
+import random
+import re
+
+import pytest
+from support.grammars import VOCABULARY_SIZE, accepts, tool_tokenizer
+from support.schemas import text
+
+from pyengine.sampling import Grammars
+
+pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set:FutureWarning")
+
+
+@pytest.fixture(scope="module")
+def allowed(tmp_path_factory):
+    """Those of the replies that a compiled pattern allows, or a schema with a pattern's text."""
+    tokenizer = tool_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    grammars = Grammars(tokenizer, VOCABULARY_SIZE)
+
+    def allows(pattern, reply):
+        if isinstance(pattern, str):
+            pattern, reply = text(pattern=pattern), json.dumps(reply, ensure_ascii=False)
+        return accepts(grammars.constraint(pattern), tokenizer, reply)
+
+    return lambda pattern, replies: [reply for reply in replies if allows(pattern, reply)]
+
+
+@pytest.mark.parametrize("form", [re.compile, str])
+@pytest.mark.parametrize(
+    ("pattern", "named"),
+    [
+        *((f"a{quantifier}+a", "possessive") for quantifier in ["+", "*", "?", "{1,2}"]),
+        ("(?>a+)a", "atomic"),
+        (r"(a)\1", "backreferences"),
+        ("(a)?(?(1)b|c)", "conditional"),
+        ("(?<!a)b", "look-around"),
+        (r"a\b", r"\\b"),
+        ("a^b", "anchor"),
+        ("(a$)+", "anchor"),
+        ("(?m)a$\nb", "anchor"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(allowed, form, pattern, named):
+    with pytest.raises(ValueError, match=named):
+        allowed(form(pattern), ["a"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "named"),
+    [
+        ("a**", "multiple repeat"),
+        ("(?U)a", "unknown extension"),
+        ("a{99999999999}", "too large"),
+        pytest.param("(" * 5000 + ")" * 5000, "recursion", id="deep"),
+        (r"\p{L}\ud800", "surrogates"),
+        (r"(?i)\p{Lu}", "case is ignored"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(allowed, pattern, named):
+    with pytest.raises(ValueError, match=named):
+        allowed(pattern, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replies"),
+    [
+        ("a{1, 2}", ["a", "a{1, 2}"]),
+        ("a{,2}b{", ["b{", "aab{", "aaab{"]),
+        (r"\<a\>\Z", ["a", "<a>"]),
+        (r"[+--a]", ["+", ",", "-", "a", "b"]),
+        (r"[a&&b~~c]", ["a", "&", "~", "d"]),
+        ("[[:alpha:]]", ["b", "a]"]),
+        (r"\101[\b]\N{DIGIT ONE}(?#note)/", ["A\b1/", "A1/"]),
+        ("(?x) a [ ] b  # note", ["a b", "ab"]),
+        (r"\D", ["a", "1", "१"]),
+        (r"[^\w]", ["-", "a", "é", "²"]),
+        (r"[\w\W]", ["-", "é", "\n"]),
+        (r"\S", ["a", "\x1c", "\xa0"]),
+        (r"(?a)\W\s", ["é ", "é\xa0", "a "]),
+        ("(?i)[^a-z]", ["1", "A", "\u0130", "\u0131", "\u212a"]),
+        ("(?ai)k", ["K", "\u212a"]),
+        ("(?i:é)a(?s:.).", ["Éa\nb", "ÉA\nb", "éa\n\n"]),
+        ("^a|b$", ["a", "ax", "xa", "xb", "bx"]),
+        ("(^|,)a(,|$)", ["a", "x,a", "xa", "a,x", "ax"]),
+        ("[$^]a", ["x$ax", "a"]),
+        ("", ["", "a"]),
+    ],
+)
+def test_syntax_that_rust_reads_otherwise(allowed, pattern, replies):
+    assert allowed(re.compile(pattern), replies) == [r for r in replies if re.fullmatch(pattern, r)]
+    assert allowed(pattern, replies) == [r for r in replies if re.search(pattern, r)]
+
+
+def test_flags_may_be_given_beside_the_pattern(allowed):
+    assert allowed(re.compile("a .  # note", re.I | re.S | re.X), ["A\n", "a b"]) == ["A\n"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^\p{Lu}[\p{Ll}\d]\PL$", ["Éé-", "A1-"], ["éé-", "AA-", "Aaa"]),
+        (r"^(?<first>a)\u{1F642}\z", ["a🙂"], ["a🙂b"]),
+        (r"^[\w-.]$", ["a", "-", "."], [",", "é"]),
+        (r"^\\p{2}$", [r"\pp"], ["a"]),
+    ],
+)
+def test_a_schema_may_use_the_syntax_of_javascript_and_pydantic(allowed, pattern, good, bad):
+    assert allowed(pattern, good + bad) == good
+
+
+def random_pattern(chance, depth=2):
+    if not depth:
+        return chance.choice(["a", "B", ".", "[^a]", r"\w", r"[\W\d]", "[a-b]", "-"])
+    left, right = (random_pattern(chance, depth - 1) for _ in range(2))
+    forms = ["{}{}", "({}|{})", "({})*{}", "{}({})+?", "(?i:{}){}", "({}|){{,2}}{}"]
+    return chance.choice(forms).format(left, right)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_patterns(allowed, seed):
+    chance = random.Random(seed)
+    pattern = chance.choice(["", "^"]) + random_pattern(chance) + chance.choice(["", "$", "|^b"])
+    replies = ["".join(each) for size in range(4) for each in itertools.product("ab-", repeat=size)]
+    assert allowed(re.compile(pattern), replies) == [r for r in replies if re.fullmatch(pattern, r)]
+    assert allowed(pattern, replies) == [r for r in replies if re.search(pattern, r)]
