@@ -17,8 +17,8 @@ from pyengine.architectures import describe
 from pyengine.checkpoints import (
     archives,
     ggml_reader,
-    nemo_reader,
     nemo_shards,
+    nemo_yaml,
     pickles,
     torch_reader,
 )
@@ -138,6 +138,7 @@ def test_token_ids(tmp_path):
     ("row", "config", "problem"),
     [
         ("An integer in the YAML", lambda n: b"x: " + b"1" * n, "an integer of more"),
+        ("Nesting of the YAML", lambda n: b"[" * n + b"]" * n, "nests"),
         ("`model_config.yaml`", lambda n: b"]" * n, "too many for a configuration"),
     ],
 )
@@ -178,7 +179,7 @@ CONSTANTS = {
     "Operations of": [pickles.MOST_OPERATIONS, pickles.OPERATIONS_A_BYTE],
     "All names": [torch_reader.MOST_NAME_BYTES, torch_reader.NAME_BYTES_A_BYTE],
     "Tensors in a pickle": [torch_reader.MOST_TENSORS],
-    "`model_config.yaml`": [nemo_reader.MOST_CONFIG_BYTES],
+    "`model_config.yaml`": [nemo_yaml.MOST_CONFIG_BYTES],
     "Chunks that zarr": [nemo_shards.MOST_OMITTED_CHUNKS],
     "An extended tar": [archives.MOST_TAR_HEADER_BYTES],
     "Global tar": [archives.MOST_TAR_ATTRIBUTES],

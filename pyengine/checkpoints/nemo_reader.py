@@ -4,11 +4,8 @@ import errno
 import re
 from collections.abc import Mapping
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from pyengine.checkpoints.archives import tar_members
 from pyengine.checkpoints.checkpoint import Checkpoint
@@ -16,53 +13,13 @@ from pyengine.checkpoints.files import MappedFile, Region, parsing
 from pyengine.checkpoints.folders import NEMO_CONFIGS
 from pyengine.checkpoints.nemo_ranks import RANK_FOLDER, merge_ranks
 from pyengine.checkpoints.nemo_shards import read_sharded
+from pyengine.checkpoints.nemo_yaml import read_config
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.checkpoints.torch_reader import read_saved
 from pyengine.errors import ModelFileError
 
 WEIGHTS = "model_weights.ckpt"
 SHARD_FOLDERS = ("model_weights/", "weights/")
-MOST_CONFIG_BYTES = 2**22
-NODE_BYTES = 16  # what a key or value counts for, beside its text
-LONGEST_INTEGER = 20
-
-
-class ConfigLoader(yaml.SafeLoader):
-    """PyYAML takes 1e-6 for a string, and NeMo takes it for a number."""
-
-    nodes = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        """Parsing is slow, so stop at the limit and not at the end."""
-        self.nodes += 1
-        require_room(MOST_CONFIG_BYTES - NODE_BYTES * self.nodes)
-        return super().compose_node(parent, index)
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases of aliases can double a document at each line, so measure it written out."""
-        pending, room = [node], MOST_CONFIG_BYTES
-        while pending:
-            part = pending.pop()
-            if isinstance(part, yaml.MappingNode):
-                pending += chain.from_iterable(part.value)
-            elif isinstance(part, yaml.SequenceNode):
-                pending += part.value
-            elif part.tag.endswith(":int") and len(part.value) > LONGEST_INTEGER:
-                # Long ones take quadratic time: in base 60, or as keys whose hashes collide.
-                raise ValueError(f"it has an integer of more than {LONGEST_INTEGER} characters")
-            room -= len(part.value) + NODE_BYTES
-            require_room(room)
-        return super().construct_document(node)
-
-
-def require_room(room: int) -> None:
-    if room < 0:
-        raise ValueError("it holds too much for a configuration, counting its aliases")
-
-
-ConfigLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def read_nemo(path: Path, file: MappedFile) -> Checkpoint:
@@ -106,16 +63,6 @@ def read_members(path: Path, members: dict[str, Region], *opened: MappedFile) ->
         tuple(dict.fromkeys(files)),
         read_file=partial(read_artifact, members),
     )
-
-
-def read_config(region: Region) -> dict[str, Any]:
-    if region.size > MOST_CONFIG_BYTES:
-        raise region.damaged(f"it has {region.size:,} bytes, too many for a configuration")
-    with parsing(region.name, yaml.YAMLError):
-        config = yaml.load(bytes(region.view()), ConfigLoader)
-    if not isinstance(config, dict):
-        raise region.damaged("it holds no settings")
-    return config
 
 
 def read_weights(

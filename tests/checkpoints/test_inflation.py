@@ -11,7 +11,7 @@ import pytest
 from support.containers import View, pickled, torch_bytes, write_tar, written, zip_bytes
 from support.megatron import torch_dist_members, write_nemo
 
-from pyengine.checkpoints import nemo_reader, nemo_shards, open_checkpoint
+from pyengine.checkpoints import nemo_shards, open_checkpoint
 from pyengine.errors import ModelFileError
 
 ONE = np.ones(1, "f4")
@@ -166,10 +166,22 @@ def test_a_compressed_file_inside_an_archive(tmp_path):
         open_checkpoint(write_nemo(tmp_path / "m", {"x": 1}, {"model_weights.ckpt": weights}))
 
 
-def test_long_yaml_is_refused_before_its_end_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(nemo_reader, "MOST_CONFIG_BYTES", 1000)
-    with pytest.raises(ModelFileError, match="holds too much"):
-        open_checkpoint(write_tar(tmp_path / "m", {"model_config.yaml": b"[" + b"1," * 100}))
+@pytest.mark.parametrize(
+    ("config", "problem"),
+    [
+        (b"[" + b"1," * 2_000_000, "holds too much"),
+        (b"[" * 4_000_000, "nest"),
+        (b"- " * 2_000_000, "nest"),
+        (b"a: &a [*a]", "aliases"),
+        (b"%TAG !a! b\n" * 300_000, "%TAG"),
+    ],
+    ids=["long", "deep", "deep blocks", "holds itself", "directives"],
+)
+def test_yaml_past_a_limit_is_refused_before_anything_is_built(tmp_path, config, problem):
+    path, start = write_tar(tmp_path / "m", {"model_config.yaml": config}), time.process_time()
+    with pytest.raises(ModelFileError, match=problem):
+        open_checkpoint(path)
+    assert time.process_time() - start < 1.5
 
 
 @pytest.mark.parametrize("form", ["[{0}, {0}]", "{{<<: [{0}, {0}]}}"], ids=["lists", "merges"])
