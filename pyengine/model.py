@@ -199,8 +199,9 @@ class Model:
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of token ids. Control tokens are left out, unless `special` asks for them."""
         tokenizer = self._calls.tokenizer
-        padding = range(tokenizer.size, self.info.vocabulary_size)
-        return tokenizer.decode((token for token in ids if token not in padding), special=special)
+        if padding := range(tokenizer.size, self.info.vocabulary_size):
+            ids = (token for token in ids if token not in padding)
+        return tokenizer.decode(ids, special=special)
 
     def render(
         self, messages: Messages, *, add_generation_prompt: bool = True, **options: Unpack[Options]

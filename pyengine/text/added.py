@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from pyengine.text.vocabulary import Vocabulary
 
@@ -17,26 +17,29 @@ class AddedTokens:
     """Matches leftmost, then longest. Gemma has thousands, too many for one regular expression."""
 
     def __init__(
-        self, vocabulary: Vocabulary, ids: Iterable[int], single_words: Container[int] = ()
+        self,
+        vocabulary: Vocabulary,
+        spellings: Mapping[int, str],
+        single_words: Container[int] = (),
     ) -> None:
         self._vocabulary, self._single_words = vocabulary, single_words
-        self.ids = {vocabulary.tokens[token]: token for token in ids if vocabulary.tokens[token]}
+        self.ids = {spelling: token for token, spelling in spellings.items() if spelling}
         lengths: dict[str, set[int]] = {}
         for spelling in self.ids:
             lengths.setdefault(spelling[:2], {1}).add(len(spelling))
         self._lengths = {start: sorted(sizes, reverse=True) for start, sizes in lengths.items()}
-        self._starts = re.compile("|".join(map(re.escape, lengths)) or "(?!)")
+        self._starts = re.compile("|".join(map(re.escape, lengths)))
 
     def split(self, text: str) -> Iterator[str | int]:
         """The added tokens in `text`, and the stretches of text between them."""
         done = position = 0
-        while candidate := self._starts.search(text, position):
+        while self.ids and (candidate := self._starts.search(text, position)):
             start = candidate.start()
-            token = self._longest_at(text, start)
-            if token is None:
+            spelling = self._longest_at(text, start)
+            if spelling is None:
                 position = start + 1
                 continue
-            position = start + len(self._vocabulary.tokens[token])
+            token, position = self.ids[spelling], start + len(spelling)
             if token in self._single_words and _within_word(text, start, position):
                 continue
             stripped = _BLANKS if token in self._vocabulary.strips_left else ""
@@ -50,10 +53,10 @@ class AddedTokens:
         if done < len(text):
             yield text[done:]
 
-    def _longest_at(self, text: str, start: int) -> int | None:
+    def _longest_at(self, text: str, start: int) -> str | None:
         for length in self._lengths.get(text[start : start + 2], (1,)):
-            if (token := self.ids.get(text[start : start + length])) is not None:
-                return token
+            if (spelling := text[start : start + length]) in self.ids:
+                return spelling
         return None
 
 

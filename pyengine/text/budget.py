@@ -3,10 +3,12 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, MappingView, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 SECONDS = 2.0
 MAX_CHARACTERS = 2**24  # in the output, and in any value on the way to it
+_FOR_ANY_CHAT = 8 * MAX_CHARACTERS  # in all the values together
 _SECONDS_A_MESSAGE = 0.02  # some real templates search the whole chat for each message
 _MAX_INTEGER_BITS = 4096
 _MAX_FORMAT = 4096
@@ -34,15 +36,25 @@ class Budget:
         # CPU time decides, so that a busy machine does not count. The clock is cheaper to read.
         self._earliest = time.monotonic() + self._seconds
         self._deadline = time.thread_time() + self._seconds
-        self._characters = 8 * MAX_CHARACTERS + 4 * len(messages) * size_of(messages)
+        self._messages, self._made = messages, 0
 
     def spend(self, size: int = 0) -> None:
         check_size(size)
-        self._characters -= size
-        if self._characters < 0:
+        self._made += size
+        if self._made > _FOR_ANY_CHAT and self._made > _FOR_ANY_CHAT + self._for_this_chat:
             raise Overrun("it makes too much text")
         if time.monotonic() > self._earliest and time.thread_time() > self._deadline:
             raise Overrun(f"it ran for more than {self._seconds:.0f} seconds")
+
+    def added(self, *terms: Any) -> Any:
+        """The sum of a chain such as `a + b + c`. Text is measured before it is made."""
+        size = 0
+        for term in terms:
+            if type(term) is not str:
+                return reduce(lambda left, right: self.built(left + right), terms)
+            size += len(term)
+        self.spend(size)
+        return "".join(terms)
 
     def built(self, value: Any) -> Any:
         self.spend(size_of(value))
@@ -55,6 +67,10 @@ class Budget:
         for item in items:
             self.spend()
             yield item
+
+    @cached_property
+    def _for_this_chat(self) -> int:
+        return 4 * len(self._messages) * size_of(self._messages)
 
 
 def check_size(size: int) -> None:

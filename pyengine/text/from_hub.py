@@ -99,7 +99,9 @@ def _from_description(description: Json) -> Vocabulary:
         roles={} if unknown is None else {"unk": unknown},
     )
     _check_spaces(vocabulary.splitting)  # and steps that cannot be run are refused now
-    vocabulary = _with_added(vocabulary, description.get("added_tokens", ()))
+    added = description.get("added_tokens", ())
+    normalized = frozenset(entry["id"] for entry in added if entry.get("normalized"))
+    vocabulary = replace(_with_added(vocabulary, added), normalized=normalized)
     return _with_frame(vocabulary, description.get("post_processor"))
 
 

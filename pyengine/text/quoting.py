@@ -17,24 +17,36 @@ _MARKS = range(0x20000, 0x2A6D0)
 _TAG = re.compile(r"</?\w+>")
 
 
-class Quoting:
-    """The marking of one call's `values`, for a template and its tokenizer's control tokens."""
+class Suspects:
+    """What could serve in a control token, for one template and its tokenizer's `controls`."""
 
-    def __init__(self, controls: Collection[str], template: str, values: object) -> None:
-        self._controls = controls
-        self._mark = _unused_mark(template + _as_json(values))
-        self._tags, self._suspects = _tags_and_suspects(tuple(controls), template)
+    def __init__(self, controls: Collection[str], template: str) -> None:
+        self.template = template
+        self.names = {name[1:-1] for name in controls if name[0] == "<" and name[-1] == ">"}
+        # Templates look for tags such as </think> in messages, so those are left whole.
+        self.tags = set(_TAG.findall(template)).difference(controls)
+        # A control token that starts like a word is broken only where it is spelled out.
+        starts = {c if c[0].isalnum() or c[0].isspace() else c[0] for c in controls}
+        self.pattern = re.compile("|".join(map(re.escape, [*self.tags, *starts, "|"])))
+
+
+class Quoting:
+    """The marking of one call's `values`."""
+
+    def __init__(self, suspects: Suspects, values: object) -> None:
+        self._suspects = suspects
+        self._mark = _unused_mark(suspects.template + _as_json(values))
 
     def quote(self, value: Any) -> Any:
         """A copy of JSON-like data with every string marked, keys included."""
         if isinstance(value, str):
-            if f"<{value}>" in self._controls:
+            if value in self._suspects.names:
                 value += self._mark
-            return self._suspects.sub(self._marked, value)
-        if isinstance(value, Mapping):
-            return {self.quote(key): self.quote(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+            return self._suspects.pattern.sub(self._marked, value)
+        if isinstance(value, (list, tuple)):
             return [self.quote(item) for item in value]
+        if isinstance(value, (dict, Mapping)):  # the first is much the quicker test
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
         return value
 
     def unquote(self, text: str) -> str:
@@ -42,18 +54,7 @@ class Quoting:
 
     def _marked(self, match: re.Match[str]) -> str:
         found = match[0]
-        return found if found in self._tags else found[0] + self._mark + found[1:]
-
-
-@lru_cache(8)
-def _tags_and_suspects(
-    controls: tuple[str, ...], template: str
-) -> tuple[set[str], re.Pattern[str]]:
-    # Templates look for tags such as </think> in messages, so those are left whole.
-    tags = set(_TAG.findall(template)).difference(controls)
-    # A control token that starts like a word is broken only where it is spelled out.
-    starts = {c if c[0].isalnum() or c[0].isspace() else c[0] for c in controls}
-    return tags, re.compile("|".join(map(re.escape, [*tags, *starts, "|"])))
+        return found if found in self._suspects.tags else found[0] + self._mark + found[1:]
 
 
 def _plain(value: object) -> dict[Any, Any]:
@@ -62,9 +63,12 @@ def _plain(value: object) -> dict[Any, Any]:
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
 
 
+_JSON = json.JSONEncoder(default=_plain, ensure_ascii=False)
+
+
 def _as_json(values: object) -> str:
     try:
-        return json.dumps(values, default=_plain, ensure_ascii=False)
+        return _JSON.encode(values)
     except RecursionError:
         raise ValueError("messages, tools or template_args are nested too deeply") from None
 
@@ -76,7 +80,7 @@ def _escaped(mark: str) -> str:
 
 
 def _unused_mark(text: str) -> str:
-    if text.isascii() and "\\ud8" not in text:
+    if chr(_MARKS[0]) not in text and "\\ud8" not in text:
         return chr(_MARKS[0])
     escapes = re.findall(r"\\ud8\w\w\\+ud\w\w\w", text)
     used = {*text, *(escape.replace("\\\\", "\\") for escape in escapes)}

@@ -20,6 +20,12 @@ from pyengine.text.budget import Budget, Overrun, check_size, foresee
 
 MAX_SOURCE = 2**17
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_ATTRIBUTES: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0"},
+    str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip"},
+}
+
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
@@ -31,7 +37,7 @@ def compile_template(source: str) -> Template:
     if len(source) > MAX_SOURCE:
         raise Overrun(f"it is longer than {MAX_SOURCE} characters")
     sandbox = _Sandbox()
-    tree = _Bounding().visit(sandbox.parse(source))
+    tree = _Bounding().visit(sandbox.parse(source), False)
     template = sandbox.from_string(tree.set_environment(sandbox))
     template.globals = dict(template.globals)  # each rendering copies them, and a ChainMap is slow
     return template
@@ -63,11 +69,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         filters: dict[str, Any] = {**self.filters, "tojson": _to_json}
         self.filters = {name: _guarded(name, function) for name, function in filters.items()}
-        for check in Budget.steps, Budget.written, Budget.built:
+        for check in Budget.steps, Budget.written, Budget.built, Budget.added:
             self.filters[f"pyengine.{check.__name__}"] = _as_filter(check)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja's own answer, without its tests for a dozen types where none can apply."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if type(obj) is LoopContext:  # Jinja's own answer, without its tests for a dozen types
+        if type(obj) is _Namespace:
             return not attr.startswith("_")
         return super().is_safe_attribute(obj, attr, value)
 
@@ -91,9 +106,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _budget.get().built(super().call_binop(context, operator, left, right))
 
 
-def _as_filter(check: Callable[[Budget, Any], Any]) -> Callable[..., Any]:
+def _as_filter(check: Callable[..., Any]) -> Callable[..., Any]:
     # Jinja evaluates constant expressions as it compiles, but not those that want a context.
-    return pass_context(lambda context, value: check(_budget.get(), value))
+    return pass_context(lambda context, *values: check(_budget.get(), *values))
 
 
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,21 +131,36 @@ def _listed(value: Any) -> Any:
 
 
 class _Bounding(NodeTransformer):
-    """Puts a check on each loop, each output, and each expression that builds a larger value."""
+    """Puts a check on each loop, each expression that builds a larger value, and held output.
 
-    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        node = super().generic_visit(node)
+    Output is `held` within a macro or the like. The rest goes straight to `render`'s own check.
+    """
+
+    def generic_visit(self, node: nodes.Node, held: bool) -> nodes.Node:
+        if isinstance(node, nodes.Add):
+            return self._through("added", *(self.visit(term, held) for term in _terms(node)))
+        node = super().generic_visit(node, held or not _streams(node))
         if isinstance(node, nodes.For):
             node.iter = self._through("steps", node.iter)
-        elif isinstance(node, nodes.Output):
+        elif isinstance(node, nodes.Output) and held:
             node.nodes = [self._through("written", child) for child in node.nodes]
         elif _builds(node):
             return self._through("built", node)
         return node
 
     @staticmethod
-    def _through(check: str, node: nodes.Node) -> nodes.Filter:
-        return nodes.Filter(node, f"pyengine.{check}", [], [], None, None, lineno=node.lineno)
+    def _through(check: str, node: nodes.Node, *more: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(node, f"pyengine.{check}", [*more], [], None, None, lineno=node.lineno)
+
+
+def _terms(node: nodes.Expr) -> list[nodes.Expr]:
+    return [*_terms(node.left), node.right] if isinstance(node, nodes.Add) else [node]
+
+
+def _streams(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.For):
+        return not node.recursive
+    return isinstance(node, nodes.Template | nodes.If | nodes.Scope)
 
 
 def _builds(node: nodes.Node) -> bool:
@@ -138,7 +168,7 @@ def _builds(node: nodes.Node) -> bool:
         return isinstance(node.arg, nodes.Slice)
     if isinstance(node, nodes.Tuple):
         return node.ctx == "load"
-    return isinstance(node, nodes.Concat | nodes.Add | nodes.List | nodes.Dict)
+    return isinstance(node, nodes.Concat | nodes.List | nodes.Dict)
 
 
 class _Generation(Extension):

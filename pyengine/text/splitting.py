@@ -2,9 +2,12 @@
 
 import codecs
 import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from pyengine.errors import UnsupportedModelError
@@ -12,6 +15,8 @@ from pyengine.errors import UnsupportedModelError
 Step = dict[str, Any]  # a normalizer or pre-tokenizer, as tokenizer.json writes it
 
 SPACE = "▁"
+_NFC = {"type": "NFC"}
+_EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -22,20 +27,28 @@ BYTE_LETTERS = "".join(chr(_BYTE_TO_LETTER.get(byte, byte)) for byte in range(25
 
 @dataclass(frozen=True)
 class Splitting:
-    """A normalizer and a pre-tokenizer, run by the `tokenizers` package."""
+    """A normalizer and a pre-tokenizer, as the `tokenizers` package runs them."""
 
     normalizer: Step | None = None
     pre_tokenizer: Step | None = None
 
     def words(self, text: str) -> list[str]:
         """The words of `text`, spelled as tokens are."""
-        return list(map(self.spelled, self.cut(text)))
+        return list(map(self.spelled, self.cut(self.normalized(text))))
+
+    def normalized(self, text: str) -> str:
+        if not self.normalizer or (self.normalizer == _NFC and text.isascii()):
+            return text
+        return str(self._first[0].normalize_str(text))
 
     def cut(self, text: str, *, first: bool = True) -> list[str]:
-        """The words of `text`, yet to be `spelled`. `first` says that no token precedes it."""
-        normalizer, pre_tokenizer = self._first if first else self._later
-        if normalizer:
-            text = normalizer.normalize_str(text)
+        """The words of normalized text, yet to be `spelled`. `first`: no token precedes it."""
+        if self._ascii_patterns and text.isascii():
+            words = [text]
+            for pattern in self._ascii_patterns:
+                words = list(filter(None, chain.from_iterable(map(pattern.split, words))))
+            return words
+        _, pre_tokenizer = self._first if first else self._later
         if not pre_tokenizer:
             return [text]
         import tokenizers
@@ -73,6 +86,19 @@ class Splitting:
             return self.pre_tokenizer
         own = [_isolating(_GPT2)] if last.get("use_regex", True) else []
         return {"type": "Sequence", "pretokenizers": before + own}
+
+    @cached_property
+    def _ascii_patterns(self) -> list[re.Pattern[str]]:
+        """The cutter for `re`, which is several times quicker, if all its steps are well known.
+
+        Beyond ASCII, Python and the package may follow different versions of Unicode.
+        """
+        steps = [step for step in flattened(self._cutter) if step.get("type") != "Sequence"]
+        steps = [_isolating(_DIGIT) if step == _EACH_DIGIT else step for step in steps]
+        known = [step for rule in _FAMILIES.values() for step in flattened(rule.splitting._cutter)]
+        if not all(step in known for step in steps):
+            return []
+        return [_for_ascii(step["pattern"]["Regex"]) for step in steps]
 
     @cached_property
     def _first(self) -> tuple[Any, Any]:
@@ -120,6 +146,19 @@ def replacing(pattern: str, content: str) -> Step:
 
 def _isolating(pattern: str) -> Step:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _for_ascii(pattern: str) -> re.Pattern[str]:
+    """One of this module's patterns as a group, each Unicode category cut down to ASCII."""
+
+    def members(category: re.Match[str]) -> str:
+        found = (c for c in map(chr, range(128)) if unicodedata.category(c).startswith(category[1]))
+        return re.escape("".join(found))
+
+    # A class holds members, so a category that stands alone first gets a class of its own.
+    pattern = re.sub(r"(\[.*?\])|\\p\{\w+\}", lambda part: part[1] or f"[{part[0]}]", pattern)
+    pattern = re.sub(r"\\p\{(\w+)\}", members, pattern)
+    return re.compile(f"({pattern})", re.ASCII)
 
 
 def sentencepiece_splitting(*before: Step, add_space: bool) -> Splitting:

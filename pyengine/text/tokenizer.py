@@ -1,13 +1,13 @@
 """Text to token ids and back."""
 
-import operator
 import re
-from collections.abc import Iterable, Mapping
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable, Mapping, Set
+from functools import lru_cache, partial
 
 from pyengine.text.added import AddedTokens
-from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
-from pyengine.text.vocabulary import Kind, Vocabulary
+from pyengine.text.spelling import Speller
+from pyengine.text.splitting import Splitting
+from pyengine.text.vocabulary import SILENT, Kind, Vocabulary
 from pyengine.text.words import WordEncoder
 
 EndTokens = int | str | Iterable[int | str]
@@ -19,7 +19,6 @@ _ENDS = (
 )  # fmt: skip
 # Some files mark the tokens that structure a chat as user-defined.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+>|<.+[|｜]>|<start_of_turn>")
-_SILENT = (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)
 _SHORT_TEXT = 16  # such as the line breaks and roles that a template puts between control tokens
 
 
@@ -33,9 +32,8 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
         self._words = WordEncoder(vocabulary)
-        self._encode_text = partial(_encode_text, vocabulary, self._words)
+        self._encode_text = partial(_encode_text, vocabulary.splitting, self._words)
         self._encode_short = lru_cache(256)(self._encode_text)
-        self._shown = [cache(partial(_shown, vocabulary, special)) for special in (False, True)]
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         self._marked = {vocabulary.tokens[token]: token for token in marked}
@@ -43,9 +41,21 @@ class Tokenizer:
         added = set(vocabulary.ids_of(Kind.USER_DEFINED))
         unmarked = {t for t in added if _LOOKS_LIKE_CONTROL.fullmatch(vocabulary.tokens[t])}
         controls = {*marked, *unmarked, *spelled_ends}
-        self.controls = AddedTokens(vocabulary, controls)
-        self._user_defined = AddedTokens(vocabulary, added - controls, vocabulary.single_words)
         self._words.exclude(unmarked | spelled_ends)
+        self.controls = AddedTokens(vocabulary, {t: vocabulary.tokens[t] for t in controls})
+
+        # Some added tokens are looked for in the text as it is written, the rest once normalized.
+        plain, late = added - controls, vocabulary.normalized
+
+        def find(ids: Set[int]) -> AddedTokens:
+            spellings = {token: vocabulary.spelling(token) for token in ids}
+            return AddedTokens(vocabulary, spellings, vocabulary.single_words - controls)
+
+        self._early, self._early_controls = find(plain - late), find(controls - late)
+        self._late, self._late_with_controls = find(plain & late), find(late)
+        self._speller = Speller(
+            _shown(vocabulary, plain & late), vocabulary.kinds, vocabulary.splitting.byte_level
+        )
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())
         self.end_tokens = named_ends | spelled_ends if eos is None else self._chosen_ends(eos)
@@ -60,7 +70,10 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise TypeError(f"the text to tokenize must be a str, not {type(text).__name__}")
-        tokens = self.encode_parts(self.controls.split(text) if parse_special else [text])
+        if parse_special:
+            tokens = self._encode(self._early_controls.split(text), self._late_with_controls)
+        else:
+            tokens = self.encode_parts([text])
         if add_special:
             if self.vocabulary.add_bos and self.bos is not None and tokens[:1] != [self.bos]:
                 tokens.insert(0, self.bos)
@@ -70,33 +83,35 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Encode a mix of ready tokens and of text in which no control token is looked for."""
-        tokens: list[int] = []
-        for part in parts:
-            for piece in [part] if isinstance(part, int) else self._user_defined.split(part):
-                if isinstance(piece, int):
-                    tokens.append(piece)
-                    continue
-                encode = self._encode_short if len(piece) <= _SHORT_TEXT else self._encode_text
-                tokens += encode(piece, not tokens)
-        return tokens
+        return self._encode(parts, self._late)
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Control tokens are left out, unless `special` asks for them."""
-        data = b"".join(map(self._shown[bool(special)], map(operator.index, ids)))
-        text = data.decode(errors="replace")
+        text = self._speller.joined(ids, special).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
-        return _bytes_of(self.vocabulary, token)
+        return self._speller.joined((token,), True)
 
     def is_control(self, token: int) -> bool:
         """Whether a token stands for no text: a control token, the unknown one, or padding."""
-        return self.vocabulary.kinds[token] in _SILENT
+        return self.vocabulary.kinds[token] in SILENT
 
     def token_id(self, spelling: str) -> int | None:
         """The token that the vocabulary spells this way, if there is one."""
         return self.controls.ids.get(spelling, self._words.ids.get(spelling))
+
+    def _encode(self, parts: Iterable[str | int], late: AddedTokens) -> list[int]:
+        tokens: list[int] = []
+        for part in parts:
+            for piece in [part] if isinstance(part, int) else self._early.split(part):
+                if isinstance(piece, int):
+                    tokens.append(piece)
+                    continue
+                encode = self._encode_short if len(piece) <= _SHORT_TEXT else self._encode_text
+                tokens += encode(late, piece, not tokens)
+        return tokens
 
     def _find_spelled_ends(self) -> frozenset[int]:
         found = {end: self._marked.get(end, self._words.ids.get(end)) for end in _ENDS}
@@ -111,41 +126,29 @@ class Tokenizer:
             found = self.encode_parts(self.controls.split(end)) if isinstance(end, str) else [end]
             if len(found) != 1:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
-            tokens.add(_checked(self.vocabulary, operator.index(found[0])))
+            tokens.add(self._speller.checked(found[0]))
         return frozenset(tokens)
 
 
-def _encode_text(vocabulary: Vocabulary, words: WordEncoder, text: str, first: bool) -> list[int]:
+def _shown(vocabulary: Vocabulary, respelled: Iterable[int]) -> list[str]:
+    """A token that is found in normalized text shows as that text, such as a space it took."""
+    spellings = list(vocabulary.tokens)
+    for token in respelled:
+        spellings[token] = vocabulary.spelling(token)
+    return spellings
+
+
+def _encode_text(
+    splitting: Splitting, words: WordEncoder, late: AddedTokens, text: str, first: bool
+) -> list[int]:
     _check_is_unicode(text)
-    return words.encode(vocabulary.splitting.cut(text, first=first))
-
-
-def _checked(vocabulary: Vocabulary, token: int) -> int:
-    size = len(vocabulary.tokens)
-    if not 0 <= token < size:
-        raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
-    return token
-
-
-def _shown(vocabulary: Vocabulary, special: bool, token: int) -> bytes:
-    silent = vocabulary.kinds[_checked(vocabulary, token)] in _SILENT
-    return b"" if silent and not special else _bytes_of(vocabulary, token)
-
-
-def _bytes_of(vocabulary: Vocabulary, token: int) -> bytes:
-    spelling, kind = vocabulary.tokens[token], vocabulary.kinds[token]
-    if kind == Kind.BYTE:
-        return bytes.fromhex(spelling[3:-1])
-    if kind in _SILENT:
-        return spelling.encode()
-    if not vocabulary.splitting.byte_level:
-        return spelling.replace(SPACE, " ").encode()
-    if kind == Kind.USER_DEFINED:
-        return spelling.encode()
-    try:
-        return spelling.translate(LETTER_TO_BYTE).encode("latin-1")
-    except UnicodeEncodeError:  # an added token that its file calls normal
-        return spelling.encode()
+    tokens: list[int] = []
+    for piece in late.split(splitting.normalized(text)):
+        if isinstance(piece, int):
+            tokens.append(piece)
+        else:
+            tokens += words.encode(splitting.cut(piece, first=first and not tokens))
+    return tokens
 
 
 def _check_is_unicode(text: str) -> None:

@@ -22,6 +22,9 @@ class Kind(IntEnum):
     BYTE = 6
 
 
+SILENT = (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)  # the kinds that stand for no text
+
+
 def padding(token: int) -> str:
     """The spelling of an id that no token has."""
     return f"[PAD{token}]"
@@ -46,6 +49,7 @@ class Vocabulary:
     strips_left: frozenset[int] = frozenset()
     strips_right: frozenset[int] = frozenset()
     single_words: frozenset[int] = frozenset()  # added tokens that never match inside a word
+    normalized: frozenset[int] = frozenset()  # added tokens that are found after the normalizer
     roles: Mapping[str, int] = field(default_factory=dict)  # "bos", "eos", "unk", "pad"...
     end_tokens: frozenset[int] = frozenset()  # those that the files name beside "eos"
     add_bos: bool = False
@@ -74,7 +78,13 @@ class Vocabulary:
             scores=None if self.scores is None else [*self.scores[:size], *[-1e4] * len(extra)],
             roles={role: token for role, token in self.roles.items() if token < size},
             end_tokens=frozenset(token for token in self.end_tokens if token < size),
+            normalized=frozenset(token for token in self.normalized if token < size),
         )
+
+    def spelling(self, token: int) -> str:
+        """The text that an added token is found by."""
+        written = self.tokens[token]
+        return self.splitting.normalized(written) if token in self.normalized else written
 
     def ids_of(self, *kinds: Kind) -> list[int]:
         """The tokens of the given kinds, found without a Python loop over the vocabulary."""

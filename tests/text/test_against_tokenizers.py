@@ -9,7 +9,8 @@ from support.vocabularies import awkward_texts, spelled
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as cutters
 
-from pyengine.text import load_tokenizer
+from pyengine.text import ChatTemplate, load_tokenizer
+from pyengine.text.splitting import PRE_TOKENIZERS
 
 CORPUS = awkward_texts(60)[:-1]
 PIECES = ["<x>", "<s>", "zq", "zq", " ", "\u2003", "\n", "\x1c", "the", "_", "1", "☃☄", "e\u0301"]
@@ -84,10 +85,33 @@ def test_a_control_token_matches_even_beside_a_word(tmp_path):
     assert spelled(ours, ours.encode("a<end>")) == ["a", "<end>"]
 
 
-def test_added_tokens_are_found_before_the_normalizer_runs(tmp_path):
-    theirs = reference("llama", [AddedToken("<x>", normalized=False)], byte_fallback=True)
-    made = reference("llama", [AddedToken("<x>", normalized=True)], byte_fallback=True)
-    check_ids(loaded(made, tmp_path), theirs)
+@pytest.mark.parametrize("flag", ["special", "lstrip", "rstrip", "single_word"])
+@pytest.mark.parametrize("family", STEPS)
+def test_added_tokens_that_are_found_after_the_normalizer(family, flag, tmp_path):
+    late = ["<x>", "é☃", "_１", "thez"]
+    added = [AddedToken(text, normalized=True, **{flag: True}) for text in late]
+    theirs = reference(family, [*added, AddedToken("zq", normalized=False)], byte_fallback=True)
+    check_ids(loaded(theirs, tmp_path), theirs)
+
+
+def test_the_normalizer_cannot_turn_a_message_into_a_control_token(tmp_path):
+    ours = loaded(reference("t5", [AddedToken("<x>", normalized=True, special=True)]), tmp_path)
+    [control] = ours.encode("＜x＞")
+    assert control not in ours.encode("＜x＞", parse_special=False)
+    prompt = ChatTemplate(ours, "{{ messages[0].content }}<x>").render("＜x＞ <x>")
+    assert prompt.tokens.index(control) == len(prompt.tokens) - 1
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_ascii_is_cut_as_the_package_cuts_it(name):
+    splitting = PRE_TOKENIZERS[name].splitting
+    description = json.loads(trained("gpt2")) | {"pre_tokenizer": splitting.pre_tokenizer}
+    theirs = Tokenizer.from_str(json.dumps(description)).pre_tokenizer
+    pieces = [*map(chr, range(128)), *["'s", "'LL", "Ab", "1234", " ", "  ", "\r\n", "/"] * 9]
+    chance = random.Random(name)
+    for count in range(150):
+        text = "".join(chance.choices(pieces, k=count % 30))
+        assert splitting.words(text) == [word for word, _ in theirs.pre_tokenize_str(text)]
 
 
 def test_settings_for_training_are_passed_over(tmp_path):
@@ -99,7 +123,8 @@ def test_settings_for_training_are_passed_over(tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta", "llama", "mistral", "gemma"])
 def test_decoding_equals_the_familys_decoder(family, tmp_path, caplog):
-    theirs = reference(family, [AddedToken("<x>", normalized=False)], byte_fallback=True)
+    added = [AddedToken("<x>", normalized=False), AddedToken("zq", normalized=True)]
+    theirs = reference(family, added, byte_fallback=True)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     steps.append(decoders.Strip(" ", left=int(family != "gemma")))
     byte_level = family in ("gpt2", "roberta")

@@ -102,6 +102,8 @@ def test_templates_still_see_their_own_tags_and_roles():
         ("{{ strftime_now('%%') }}{{ tools }}{{ documents }}{{ pad_token }}", "%NoneNone"),
         ("{% for a, b in [(1, 2)] %}{{ loop.length }}{{ '%d' % b }}{% endfor %}", "12"),
         ("{{ '{}-{:>3}'.format(1, 2) }}{{ ','.join('ab' | map('upper')) }}", "1-  2A,B"),
+        ("{{ 1 + 2 + 3 }}{{ [1] + [2] }}{{ 'a' + ('<' | safe) + '<' }}", "6[1, 2]a<&lt;"),
+        ("{{ {'items': 1}.items() | length }}{{ {'a': 2}.a }}{{ {}.a is defined }}", "12False"),
         ("{{ enable_thinking }}", "False"),
     ],
 )

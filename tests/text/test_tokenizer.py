@@ -49,7 +49,7 @@ def test_the_longest_added_token_wins():
     assert tokenizer.decode(ids) == "\n\n\n\naé é\n"
 
 
-@pytest.mark.parametrize("token", [-1, 274, 2**40])
+@pytest.mark.parametrize("token", [-1, 274, 2**40, 2**70])
 def test_an_id_outside_the_vocabulary_is_named(token):
     tokenizer = tokenizer_of(byte_level_metadata())
     assert tokenizer.decode(np.array([tokenizer.size - 1])) == "\ufffd"
