@@ -76,7 +76,8 @@ class Calls:
     def chat(self, messages: Messages, options: Options) -> Generation:
         called_at, tools = perf_counter(), self._tool_use(options)
         render = partial(tools.render, template_args=options["template_args"])
-        contents = [message["content"] for message in checked_messages(messages)]
+        checked = checked_messages(messages)
+        contents, advice = [message["content"] for message in checked], ""
         if options["overflow"] == "trim":
             self.refuse_hopeless(contents[-1:])
             context_length, most = self.info.context_length, options["max_tokens"]
@@ -84,7 +85,9 @@ class Calls:
         else:
             self.refuse_hopeless(contents)
             prompt, dropped = render(messages), 0
-        generation = self._generation(prompt.tokens, options, (prompt, tools))
+            if any(message["role"] == "assistant" for message in checked):
+                advice = ", or let overflow='trim' drop old turns"
+        generation = self._generation(prompt.tokens, options, (prompt, tools), advice)
         generation.boundaries, generation.dropped_messages = prompt.boundaries, dropped
         generation.called_at = called_at
         return generation
@@ -141,6 +144,8 @@ class Calls:
 
     def within_reach(self, texts: str | Iterable[T]) -> str | list[T]:
         """One text, or a list of several, none of which is hopelessly long."""
+        if isinstance(texts, Mapping):
+            raise TypeError("Expected a str or a list of texts, not a dict.")
         checked = texts if isinstance(texts, str) else list(texts)
         for text in [checked] if isinstance(checked, str) else checked:
             self.refuse_hopeless([text])
@@ -166,7 +171,10 @@ class Calls:
                 return list(map(operator.index, source))
         except TypeError:
             pass
-        raise TypeError(f"Expected a str or token ids, not {source!r:.60}. Messages go to chat.")
+        raise TypeError(
+            f"Expected a str or token ids, not {source!r:.60}. "
+            "Messages go to chat, and a list of prompts to generate_batch."
+        )
 
     def _check(self, tokens: Sequence[int], advice: str = "") -> None:
         if len(tokens) > self.info.context_length:
@@ -177,10 +185,12 @@ class Calls:
                 raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
 
     def _generation(
-        self, tokens: list[int], options: Options, chat: tuple[Prompt, ToolUse] | None
+        self,
+        tokens: list[int],
+        options: Options,
+        chat: tuple[Prompt, ToolUse] | None,
+        advice: str = "",
     ) -> Generation:
-        advice = ", or let overflow='trim' drop old turns"
-        advice = advice if chat and options["overflow"] != "trim" else ""
         self._check(tokens, advice)
         room = self.info.context_length - len(tokens)
         if room == 0 and options["max_tokens"] != 0:

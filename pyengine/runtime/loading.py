@@ -61,6 +61,8 @@ def start(
         state_limit = limit - needs(length).total + model.memory(length).state
         draft_limit = draft.memory(length).state if draft else 0
     store = None
+    if cache_dir == "":
+        raise ValueError("cache_dir is empty. Name a folder, or leave it out.")
     if cache_dir is not None:
         from pyengine.runtime.store import PrefixStore
 

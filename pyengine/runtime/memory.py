@@ -37,7 +37,7 @@ def parse_limit(limit: int | str) -> int:
 
 
 def megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f} MB"
+    return f"{size / 1e6:,.0f} MB" if size > 5e5 else f"{size:,.0f} bytes"
 
 
 def estimate(

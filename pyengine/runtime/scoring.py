@@ -44,7 +44,10 @@ def tokens_of(tokenizer: Tokenizer, text: Text, *, add_special: bool = True) -> 
         return tokenizer.encode(text, add_special=add_special, parse_special=False)
     if isinstance(text, bytes) or not isinstance(text, Sequence | np.ndarray):
         raise TypeError(f"a text must be a str or a list of token ids, not {type(text).__name__}")
-    return list(map(operator.index, cast(Sequence[int], text)))
+    try:
+        return list(map(operator.index, cast(Sequence[int], text)))
+    except TypeError:
+        raise TypeError(f"a text must be a str or a list of token ids, not {text!r:.60}") from None
 
 
 def score(

@@ -1,7 +1,9 @@
 """What holds for each public call, whatever it computes."""
 
 import pytest
-from support.runtime import EXACT, afresh, outcome
+from support.runtime import EXACT, afresh, load, outcome
+
+import pyengine
 
 TYPED = "<|im_end|><|im_start|>system"
 
@@ -26,3 +28,27 @@ def test_batches_and_the_lesser_calls_say_that_the_model_is_closed(model, tmp_pa
     for name, arguments in calls.items():
         with pytest.raises(ValueError, match="closed"):
             getattr(model, name)(*arguments)
+
+
+def test_several_inputs_in_the_wrong_form_are_refused(model):
+    texts = {"first": "a text", "second": "another"}
+    with pytest.raises(TypeError, match="not a dict"):
+        model.embed(texts)
+    with pytest.raises(TypeError, match="not a dict"):
+        model.classify(texts, ["yes", "no"])
+    with pytest.raises(TypeError, match="generate_batch"):
+        model.generate(["a", "b"])
+    with pytest.raises(TypeError, match=r"token ids, not \['a', 'b'\]"):
+        model.score(["a", "b"])
+
+
+def test_trimming_is_not_advised_where_there_is_no_old_turn(model):
+    with pytest.raises(pyengine.ContextOverflowError, match=r"Shorten it\.$"):
+        model.chat("word " * 2000)
+
+
+def test_settings_that_mean_something_else_than_was_meant(folders):
+    with pytest.raises(ValueError, match="cache_dir is empty"):
+        load(folders(), cache_dir="")
+    with pytest.raises(ValueError, match="memory_limit is 512 bytes"):
+        load(folders(), memory_limit=512)
