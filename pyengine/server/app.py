@@ -69,7 +69,12 @@ def _readings(service: Service) -> list[Route]:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    refusal = as_api_error(error)
+    if isinstance(error, HTTPException):
+        refusal.message += f": {request.method} {request.url.path}"
+        if refusal.status == 404:
+            refusal.message += f". A client's base URL is {request.base_url}v1"
+    return refusal.response()
 
 
 def listen(settings: Settings) -> socket.socket:

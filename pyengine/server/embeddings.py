@@ -24,6 +24,9 @@ async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
     service, inputs = exchange.service, each_prompt(body.input, "input")
     if len(inputs) > MAX_INPUTS:
         raise ApiError(400, f"there are {len(inputs)} inputs; the limit is {MAX_INPUTS}", "input")
+    for index, text in enumerate(inputs):
+        if not text:
+            raise ApiError(400, f"input.{index} is empty, so there is nothing to embed", "input")
     if body.dimensions not in (None, width := service.model.info.width):
         raise ApiError(400, f"this model's embeddings have {width} dimensions", "dimensions")
     exchange.held.enter_context(service.places(1))

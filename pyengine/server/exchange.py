@@ -151,7 +151,7 @@ class Endpoint(Generic[B]):
                 body = self.shape.model_validate_json(
                     (await exchange.read()).removeprefix(BOM_UTF8)
                 )
-                if self.service.settings.name and body.model is not None:
+                if body.model is not None:
                     self.service.card(body.model)
                 await exchange.unless_client_leaves(self.answer(exchange, body))
         except ClientDisconnect:

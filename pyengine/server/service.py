@@ -46,8 +46,13 @@ class Service:
             self.queue_size -= count
 
     def card(self, name: str) -> Json:
-        """The description of the model that is called `name`."""
-        if name != self.name:
+        """The description of the model that is called `name`. Without --name, any name is its."""
+        if self.settings.name and name != self.name:
             message = f"there is no model {name!r}; this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "pyengine"}
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "pyengine",
+        }

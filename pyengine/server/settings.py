@@ -1,8 +1,12 @@
 """Where the server listens, whom it answers, and its limits."""
 
 import ipaddress
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+_NAME_OR_IPV6 = re.compile(r"[\w.-]*|[\da-f]*:[\da-f]*:[\w:.%]*", re.IGNORECASE)
+_ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://[^/*\s]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,17 @@ class Settings:
         for name in ("max_queue", "max_body_bytes", "drain_seconds"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        for host in (self.host, *self.allowed_hosts):
+            if not _NAME_OR_IPV6.fullmatch(host):
+                raise ValueError(
+                    f"a host is one name or address, with no http:// or port: {host!r}"
+                )
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    "an origin is one site with no path or final slash, "
+                    f"such as http://localhost:3000, not {origin!r}"
+                )
         if self.api_key is not None and not self.api_key.strip():
             raise ValueError("the API key is empty; give one, or leave the setting out")
         if not (_is_loopback(self.host) or self.api_key or self.allow_anyone_without_key):

@@ -105,7 +105,7 @@ def test_nulls_and_a_byte_order_mark_change_nothing(url):
 
 
 def test_unknown_routes_and_methods_answer_in_the_same_shape(url):
-    assert fetch(url, "/v1/files")[1]["error"]["message"] == "Not Found"
+    assert fetch(url, "/v1/files")[1]["error"]["message"].startswith("Not Found: GET /v1/files")
     assert fetch(url, CHAT)[0] == 405
 
 

@@ -135,3 +135,19 @@ def test_draining_has_a_deadline_and_tells_the_client(folder, tmp_path):
             assert b"shutting down" in response.read()
         assert process.wait(20) == 0
         assert "Traceback" not in process.stderr.read()
+
+
+def test_a_wrong_path_is_named_with_the_right_base(url):
+    status, body = fetch(url, "/chat/completions", {})
+    assert status == 404
+    assert body["error"]["message"].endswith(f"/chat/completions. A client's base URL is {url}/v1")
+
+
+def test_an_empty_input_to_embed_is_named_by_its_place(url):
+    status, body = fetch(url, "/v1/embeddings", {"input": ["a"] * 20 + [""]})
+    assert status == 400 and "input.20 is empty" in body["error"]["message"]
+
+
+def test_a_server_without_a_name_describes_its_model_under_any(model):
+    with serving(model) as url:
+        assert fetch(url, "/v1/models/any")[1]["id"] == model.info.name

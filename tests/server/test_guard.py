@@ -25,6 +25,23 @@ def test_other_addresses_need_a_key_or_consent(host):
     assert Settings(host=host, allow_anyone_without_key=True).host == host
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"host": "http://localhost"},
+        {"host": "localhost:8000"},
+        {"allowed_hosts": ["box.invalid:8000"]},
+        {"allowed_hosts": ["*"]},
+        {"allowed_origins": ["*"]},
+        {"allowed_origins": ["app.invalid"]},
+        {"allowed_origins": ["https://app.invalid/"]},
+    ],
+)
+def test_a_host_or_origin_that_could_never_match_is_refused(setting):
+    with pytest.raises(ValueError, match=r"a host is|an origin is"):
+        Settings(**setting)
+
+
 def test_the_default_is_loopback_and_an_empty_key_is_no_key():
     assert Settings().host == "127.0.0.1"
     with pytest.raises(ValueError, match="empty"):
