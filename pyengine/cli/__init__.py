@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -47,7 +48,25 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             )
             command.set_defaults(run=module.run)
             module.configure(command)
+            args, unknown = command.parse_known_args(arguments[1:])
+            if unknown:
+                command.error(_unrecognized(unknown, command))
+            return args
+    if set(arguments) & set(COMMANDS) and re.match("-(?!h|-help|-version)", arguments[0]):
+        parser.error("the command comes first, and then its flags")
     return parser.parse_args(arguments)
+
+
+def _unrecognized(words: list[str], command: argparse.ArgumentParser) -> str:
+    from difflib import get_close_matches
+
+    problem = f"unrecognized arguments: {' '.join(words)}"
+    flags = re.findall(r"--[\w-]+", command.format_help())
+    if close := get_close_matches(words[0].partition("=")[0], flags, n=1, cutoff=0.8):
+        return f"{problem}; did you mean {close[0]}?"
+    if "--model" in flags and not words[0].startswith("-"):
+        return f"{problem}; put -m before a model, and quotes around a text"
+    return problem
 
 
 def _spare_collections() -> None:

@@ -25,7 +25,9 @@ _HELP: list[tuple[str, ...]] = [
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--system", type=replies.system_message, metavar="TEXT", help="the system message"
+    )
     loading.add_model_flags(parser)
     cluster.add_cluster_flags(parser)
     parser.set_defaults(overflow="trim")
@@ -38,7 +40,7 @@ def run(args: Namespace) -> None:
     interactive = sys.stdin.isatty() or args.pipeline  # mpiexec makes a terminal a pipe
     editable = sys.stdin.isatty() and find_spec("readline")  # which Windows lacks
     with loading.load(args) as model, _line_editing() if editable else nullcontext():
-        chat = Chat(model, args.system, options.chosen_options(args))
+        chat = Chat(model, args.system, options.chosen_options(args), interactive)
         if interactive:
             terminal.note(f"{model.info.name}. /help lists the commands; Ctrl-D leaves.")
             _converse(chat)
@@ -49,10 +51,13 @@ def run(args: Namespace) -> None:
 
 
 class Chat:
-    def __init__(self, model: pyengine.Model, system: str | None, chosen: dict[str, Any]) -> None:
+    def __init__(
+        self, model: pyengine.Model, system: str | None, chosen: dict[str, Any], interactive: bool
+    ) -> None:
         self._model = model
         self._system = system
         self._options = chosen
+        self._interactive = interactive
         self._turns: list[replies.Message] = []
         self._saved: set[Path] = set()
 
@@ -69,7 +74,7 @@ class Chat:
                 self._turns.clear()
                 terminal.note("The conversation is forgotten.")
             case ("save", str(name)):
-                self._save(Path(name).expanduser())
+                self._save(Path(name.strip("\"'")).expanduser())
             case ("save", None):
                 raise ValueError("/save needs the name of a file")
             case ("help", None):
@@ -83,7 +88,7 @@ class Chat:
     def _answer(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         stream = self._model.chat_stream(replies.conversation(self._system, turns), **self._options)
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt) if self._interactive else nullcontext():
             replies.show(stream)
         reply = stream.reply
         self._turns = [*turns, reply.message]
@@ -97,7 +102,8 @@ class Chat:
         if path.exists() and path not in self._saved:
             raise FileExistsError(f"{path} exists; choose another name")
         messages = replies.conversation(self._system, self._turns)
-        path.write_text(json.dumps(messages, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        text = json.dumps(messages, indent=2, ensure_ascii=False) + "\n"
+        path.write_bytes(text.encode())  # what cannot be encoded must not empty an earlier save
         self._saved.add(path)
         terminal.note(f"Saved {len(messages)} messages to {path}")
 

@@ -1,11 +1,12 @@
 """Write a model from any container as one GGUF file, a tensor at a time."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import pyengine
 from pyengine.cli import loading, terminal
 
+_TYPE_NAME = re.compile(r"I?Q\d_\w+|B?F16|F32", re.IGNORECASE)
 _FLAGS = (
     "quantize",
     "lora",
@@ -27,8 +28,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    if _TYPE_NAME.fullmatch(args.out):  # as llama-quantize takes it
+        raise ValueError(f"name the file to write, then the type: OUT.gguf --quantize {args.out}")
     if Path(args.out).expanduser().is_file() and not args.force:
         raise FileExistsError(f"{args.out} exists; pass --force to replace it")
-    with terminal.progress_bar("Converting") as progress:
-        path = pyengine.convert(args.source, args.out, progress=progress, **loading.keywords(args))
+    path = loading.convert(args.source, args.out, **loading.keywords(args))
     terminal.note(f"Wrote {path} ({terminal.megabytes(path.stat().st_size)})")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +29,7 @@ FLAGS: dict[str, tuple[str, Any, str]] = {
     "quantize": ("TYPE", str, "turn the weights into this type, such as Q8_0 or Q4_K_M"),
     "kv_type": ("TYPE", str.upper, "F16 or Q8_0, for cached keys and values"),
     "memory_limit": ("SIZE", str, "stay within this much memory, such as 900MB"),
-    "cache_dir": ("FOLDER", Path, "keep computed prompts here, for later runs"),
+    "cache_dir": ("FOLDER", str, "keep computed prompts here, for later runs"),
     "lora": ("SOURCE[:SCALE]", values.adapter, "a PEFT folder or GGUF adapter"),
     "draft": ("MODEL", str, "a smaller model that drafts tokens for this one"),
     "overrides": ("JSON", values.json_value, "hyperparameters that the file lacks or has wrong"),
@@ -75,11 +78,21 @@ def user_folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "pyengine"
 
 
+def convert(source: str, out: str | Path, **settings: Any) -> Path:
+    """With a progress bar. Being ended by a signal leaves no partial file, as with Ctrl-C."""
+    with ExitStack() as stack:
+        for number in signal.Signals:
+            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        progress = stack.enter_context(terminal.progress_bar("Converting"))
+        return pyengine.convert(source, out, progress=progress, **settings)
+
+
 def _default_model() -> Path:
     name = f"{Path(DEFAULT_MODEL).name}-{DEFAULT_TYPE}.gguf"
     path = user_folder("XDG_CACHE_HOME", ".cache") / name
     if not path.exists():
         terminal.note(f"No model was named: fetching {DEFAULT_MODEL}, once, into {path}")
-        with terminal.progress_bar(f"Converting to {DEFAULT_TYPE}") as progress:
-            pyengine.convert(DEFAULT_MODEL, path, quantize=DEFAULT_TYPE, progress=progress)
+        convert(DEFAULT_MODEL, path, quantize=DEFAULT_TYPE)
     return path

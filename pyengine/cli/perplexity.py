@@ -35,8 +35,11 @@ def run(args: Namespace) -> None:
         tokens = model.tokenize(text, parse_special=False)
         if len(tokens) < 2:
             raise ValueError(f"{args.text} is too short to score: it needs at least two tokens")
-        contexts = [each.info.context_length for each in (model, other) if each]
-        score = _score(model, other, tokens, args.window or min(DEFAULT_WINDOW, *contexts))
+        context = min(each.info.context_length for each in (model, other) if each)
+        window = args.window or min(DEFAULT_WINDOW, context)
+        if min(window, len(tokens)) - 1 > context:  # a window's last token is not fed
+            raise ValueError(f"--window is {window} tokens, but the context holds {context}")
+        score = _score(model, other, tokens, window)
     terminal.say(f"tokens      {len(score.tokens)}")
     terminal.say(f"perplexity  {score.perplexity:.4f}")
     if other:

@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 import pyengine
-from pyengine.cli import terminal
+from pyengine.cli import terminal, values
 
 Message = dict[str, Any]
 
 _ENDINGS = {"length": "; cut off", "cancelled": "; stopped"}
+
+
+def system_message(text: str) -> str:
+    if values.names_a_file(text):
+        terminal.note(f'{text} is taken as words. For its text, use --system "$(cat FILE)".')
+    return text
 
 
 def conversation(system: str | None, turns: list[Message]) -> list[Message]:

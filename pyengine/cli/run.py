@@ -1,6 +1,5 @@
 """Answer one prompt. The reply goes to standard output, and its speed to standard error."""
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 
@@ -11,7 +10,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="follows any piped input")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    form.add_argument("--system", metavar="TEXT", help="the system message")
+    form.add_argument(
+        "--system", type=replies.system_message, metavar="TEXT", help="the system message"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="print no statistics")
     loading.add_model_flags(parser)
     cluster.add_cluster_flags(parser)
@@ -20,8 +21,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     prompt = _prompt(args)
-    # Path.is_file would raise for a prompt that is longer than a file's name can be.
-    if args.model is None and args.prompt and os.path.isfile(args.prompt[0]):  # noqa: PTH113
+    if not prompt.strip() and not (args.raw and (prompt or args.prompt)):
+        raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")
+    if args.prompt and values.names_a_file(args.prompt[0]):
         terminal.note(f"{args.prompt[0]} is taken as words. Name a model with -m; pipe a text in.")
     with loading.load(args) as model:
         if args.raw:
@@ -32,14 +34,14 @@ def run(args: Namespace) -> None:
         reply = replies.show(stream)
         if not args.quiet:
             replies.show_statistics(reply)
+    if args.schema is not None and reply.finish_reason == "length":
+        raise ValueError("the reply was cut off before it met --schema; allow it more tokens")
 
 
 def _prompt(args: Namespace) -> str:
     if args.pipeline and args.prompt:  # mpiexec makes even a terminal a pipe, which never ends
         return " ".join(args.prompt)
     piped = values.read_text("-") if sys.stdin and not sys.stdin.isatty() else ""
-    if not piped and not args.prompt:
-        raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")
     if args.raw and not args.prompt:
         return piped
     return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(args.prompt)]))

@@ -3,7 +3,9 @@
 import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
+from typing import Any
 
+import pyengine
 from pyengine.cli import cluster, loading, options, terminal, values
 from pyengine.server.settings import Settings
 
@@ -16,6 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     add(
         "--api-key",
         metavar="KEY",
+        type=values.key,
         default=os.environ.get("PYENGINE_API_KEY"),
         help="the key that clients must send (default: $PYENGINE_API_KEY)",
     )
@@ -57,7 +60,17 @@ def run(args: Namespace) -> None:
             f"the server needs {error.name}; in pyengine's folder, run: pip install '.[server]'"
         ) from None
     with listen(settings) as listener, loading.load(args) as model:
+        _try_defaults(model, options.chosen_options(args))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
         terminal.note(f"Serving {model.info.name}: chat at {url}, API at {url}/v1")
         serve(model, settings, listener)
+
+
+def _try_defaults(model: pyengine.Model, defaults: dict[str, Any]) -> None:
+    """A flag that would fail every request fails now. A request may bring the tools to choose."""
+    trial: dict[str, Any] = defaults | {"max_tokens": 0, "cache": False}
+    if defaults.get("tools"):
+        model.chat("", **trial)
+    elif defaults:
+        model.generate([0], **{k: v for k, v in trial.items() if not pyengine.OPTIONS[k].chat_only})

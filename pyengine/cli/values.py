@@ -1,6 +1,7 @@
 """Turning what was typed, piped or saved in a file into values."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -18,10 +19,15 @@ def read_text(name: str) -> str:
         with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{label} is not UTF-8 text: {error.reason}") from None
+        raise ValueError(f"{label} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{label} is longer than the limit of {MAX_CHARACTERS:,} characters")
     return text
+
+
+def names_a_file(words: str) -> bool:
+    # Path.is_file would raise for a text that is longer than a file's name can be.
+    return os.path.isfile(words.removeprefix("@"))  # noqa: PTH113
 
 
 def json_value(text: str) -> Any:
@@ -36,6 +42,11 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def key(text: str) -> str:
+    """Without the BOM and carriage return that `$(cat FILE)` keeps, and no client would send."""
+    return text.removeprefix("\ufeff").strip()
 
 
 def token(text: str) -> int | str:

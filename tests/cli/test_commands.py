@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 import re
+import signal
 import socket
+from contextlib import nullcontext
 
 import pytest
 from support.models import tiny_model
@@ -12,7 +14,8 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 import pyengine
-from pyengine.cli import COMMANDS, loading
+from pyengine.cli import COMMANDS, loading, terminal
+from pyengine.cli.chat import Chat
 
 SHORT = ["--threads", 1, "--seed", 1, "--max-tokens", 12]
 TEXT = "The sky is blue because the air scatters light.\nSunsets are red.\n" * 3
@@ -44,6 +47,16 @@ def test_max_tokens_is_exact(command, count, said):
 def test_a_file_in_place_of_the_prompt_is_pointed_out(command, folder):
     status, _, err = command("run", "-q", *SHORT, folder / "model.safetensors", "hi")
     assert status == 0 and "with -m" in err
+    for name in folder / "config.json", f"@{folder}/config.json":
+        assert "pipe a text in" in command("run", "-m", folder, *SHORT, name)[2]
+        assert "$(cat FILE)" in command("run", "--system", name, *SHORT, "hi")[2]
+
+
+def test_a_blank_prompt_is_refused_unless_it_is_raw(command):
+    for blank in "", " \n":
+        status, out, err = command("run", *SHORT, blank)
+        assert (status, out) == (1, "") and "no prompt" in err
+        assert command("run", "--raw", *SHORT, blank)[0] == 0
 
 
 def test_structured_options_come_from_files_as_users_save_them(command, tmp_path):
@@ -164,11 +177,21 @@ def mistakes(folder, tmp_path_factory):
         ("run --raw --system x hi", 2, "--raw"),
         ("run --quantize Q9 hi", 1, "Q9"),
         ("run --memory-limit lots hi", 1, "lots"),
+        ("run --max_tokens=3 hi", 2, "did you mean --max-tokens.*pyengine run --help"),
+        ("chat model.gguf", 2, "put -m before a model"),
+        ("-m model.gguf run hi", 2, "the command comes first"),
+        ("run --cache-dir= hi", 1, "cache_dir is empty"),
+        ('run -q --max-tokens 3 --schema {"type":"string","minLength":99} hi', 1, "cut off"),
+        ("convert whole.gguf Q4_K_M", 1, "--quantize Q4_K_M"),
+        ("perplexity page.gguf --context-length 4 --window 9", 1, "--window is 9"),
+        ("serve --port 0 --stop=", 1, "stop must be"),
+        ('serve --port 0 --schema {"name":1}', 1, "'name'"),
+        ('serve --port 0 --tools [{"name":1}]', 1, "tool"),
         ("rnu", 2, "rnu"),
         ("", 2, "COMMAND"),
         ("bench --prompt-tokens 300000", 1, "context"),
         ("perplexity missing.txt", 1, "missing.txt"),
-        ("perplexity latin.txt", 1, "latin.txt is not UTF-8"),
+        ("perplexity latin.txt", 1, "latin.txt is not UTF-8.*save it as"),
         ("perplexity huge.txt", 1, "limit"),
         ("perplexity empty.txt", 1, "too short"),
         ("serve --port 70000", 1, "port"),
@@ -197,3 +220,34 @@ def test_serve_names_a_port_in_use(command):
 def test_a_closed_input_and_a_folder_to_convert_into_are_named(command, folder, tmp_path):
     assert command("chat") == (1, "", "pyengine: standard input is closed\n")
     assert "is a folder" in command("convert", folder, tmp_path)[2]
+
+
+def test_serve_takes_a_key_as_saved_and_a_choice_among_tools_to_come(command, monkeypatch):
+    served = []
+    monkeypatch.setattr(
+        "pyengine.server.app.serve", lambda _, settings, __: served.append(settings)
+    )
+    monkeypatch.setenv("PYENGINE_API_KEY", "\ufeffsecret\r")
+    assert command("serve", "--port", 0, "--tool-choice", "required")[0] == 0
+    assert served[0].api_key == "secret"
+
+
+def test_a_chat_is_saved_under_a_quoted_name_and_a_failed_save_keeps_the_last(model, tmp_path):
+    chat, path = Chat(model, "Be brief.", {}, interactive=True), tmp_path / "my chat.json"
+    chat.take(f'/save "{path}"')
+    chat.take("/system caf\udce9")
+    with pytest.raises(ValueError, match="encode"):
+        chat.take(f"/save {path}")
+    assert json.loads(path.read_text()) == [{"role": "system", "content": "Be brief."}]
+
+
+def test_a_conversion_that_is_terminated_leaves_nothing(command, folder, tmp_path, monkeypatch):
+    def terminate(done, total):
+        if list(tmp_path.iterdir()):
+            assert callable(signal.getsignal(signal.SIGTERM)), "this would end the tests"
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(terminal, "progress_bar", lambda _: nullcontext(terminate))
+    assert command("convert", folder, tmp_path / "out.gguf") == (143, "", "")
+    assert not list(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -115,6 +115,19 @@ def test_ctrl_c_stops_the_reply_but_not_the_chat(env):
     assert child.exitstatus == 0
 
 
+def test_ctrl_c_ends_a_scripted_chat(env):
+    command = [*COMMAND, "chat", "--ignore-eos", "--threads=1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=env, **PIPES) as child:
+        try:
+            with child.stdin:
+                child.stdin.write(b"one\ntwo\n")
+            assert child.stdout.read(10)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(20) == 130
+        finally:
+            child.kill()
+
+
 def test_a_scripted_chat_prints_only_replies_and_says_what_it_drops(env):
     command = [*COMMAND, "chat", "--schema", '["Hello."]', "--context-length=64", "--threads=1"]
     result = subprocess.run(command, input="a question\n" * 4, text=True, env=env, **PIPES)
