@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pyengine
 
+if len(sys.argv) != 5:
+    sys.exit(__doc__)
 source, document, question, cache_folder = sys.argv[1:]
 text = Path(document).read_text(encoding="utf-8-sig")
 

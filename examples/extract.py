@@ -20,6 +20,8 @@ class Order:
     postcode: Annotated[str, {"pattern": "^[0-9]{5}$"}]
 
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
 with pyengine.load(sys.argv[1]) as model:
     # The schema steers the reply but is not shown to the model, so the prompt names the fields.
     question = f"{NOTE}\n\nGive this order's product, quantity, size and postcode as JSON."

@@ -14,6 +14,8 @@ MESSAGES = [
     "The screen is broken. Can you repair it?",
 ]
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
 with pyengine.load(sys.argv[1]) as model:
     question = "Which department should handle this message from a customer?"
     results = model.classify(MESSAGES, DEPARTMENTS, instruction=question)

@@ -22,6 +22,8 @@ def temperature(room: Literal["kitchen", "cellar", "attic"]) -> dict[str, Any]:
 FUNCTIONS = {"temperature": temperature}
 messages: list[dict[str, Any]] = [{"role": "user", "content": "How warm is the cellar?"}]
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
 with pyengine.load(sys.argv[1]) as model:
     # A small model needs telling to look first, and to stop in the end.
     for choice in "required", "auto", "none":

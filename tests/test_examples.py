@@ -45,3 +45,9 @@ def test_a_document_is_read_once_for_two_processes(run, tmp_path):
     assert next(ask("When does valve 3 open?")) == 0
     cached, total = ask("Which valve opens last?")
     assert cached > 0.85 * total
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_without_arguments_says_how_to_run_it(example):
+    result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and f"python examples/{example.name} MODEL" in result.stderr
