@@ -1,11 +1,15 @@
 """A layer that runs the gated delta rule in place of attention, over a state of fixed size."""
 
+from typing import Any
+
 import numpy as np
 
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import MAX_TAPS
-from pyengine.architectures.tensors import Order
+from pyengine.architectures.settings import MAX_TAPS, Settings
+from pyengine.architectures.tensors import Order, mapped
+from pyengine.architectures.translation import Translation
+from pyengine.checkpoints import Tensor
 from pyengine.native import ops
 from pyengine.native.graph import Value, require
 from pyengine.native.kernels import MAX_HEAD_SIZE
@@ -60,3 +64,42 @@ class DeltaNetDecoder(Decoder):
         orders |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], Order(channels))
         orders |= {"attn_gate": Order(values), "ssm_out": Order(values, axis=1)}
         return orders.get(name.split(".")[2])
+
+
+class DeltaNetTranslation(Translation):
+    counts = Translation.counts | {
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.time_step_rank": "linear_num_value_heads",
+    }
+    layer_names = Translation.layer_names | {
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    }
+
+    def settings(self, config: Settings) -> dict[str, Any]:
+        heads, size = config.count("linear_num_value_heads"), config.count("linear_value_head_dim")
+        return super().settings(config) | {"ssm.inner_size": heads * size}
+
+    def config(self, model: Decoder) -> dict[str, Any]:
+        count = model.settings.count
+        size = count("ssm.inner_size") // count("ssm.time_step_rank")
+        return super().config(model) | {"linear_value_head_dim": size}
+
+    def imported(self, tensor: Tensor) -> Tensor:
+        if tensor.name.endswith("ssm_a"):
+            return mapped(tensor, lambda logarithm: -np.exp(logarithm))
+        return tensor if "ssm_norm" in tensor.name else super().imported(tensor)
+
+    def exported(self, tensor: Tensor) -> Tensor:
+        if tensor.name.endswith("ssm_a"):
+            return mapped(tensor, lambda a: np.log(-a))
+        return tensor if "ssm_norm" in tensor.name else super().exported(tensor)

@@ -4,11 +4,10 @@ from typing import Any
 
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.layer_norm import LayerNormDecoder, LayerNormTranslation
-from pyengine.architectures.parameters import Parameters
+from pyengine.architectures.learned_positions import PositionDecoder, PositionTranslation
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.translation import BIASES, Translation
 from pyengine.checkpoints import Tensor
-from pyengine.native import ops
 from pyengine.native.graph import Value
 
 PROJECTIONS = ("attn_qkv", "attn_output", "ffn_up", "ffn_down")
@@ -21,7 +20,7 @@ OWN_KEYS = {
 }
 
 
-class Model(LayerNormDecoder):
+class Model(PositionDecoder, LayerNormDecoder):
     gated = False
     default_activation = "gelu_new"
 
@@ -30,29 +29,12 @@ class Model(LayerNormDecoder):
             self.weights.layer(index).promise("attn_qkv.weight")
             self.weights.layer(index).promise(*(f"{name}.bias" for name in PROJECTIONS))
 
-    def embed(self) -> Value:
-        name = "position_embd.weight"
-        rows = max(self.weights.rows(name), self.trained_context)
-        table = self.weights.tensor(name, rows, self.width)
-        return super().embed() + ops.embed(table, by="position")
-
-    def rotate(self, x: Value, layer: Parameters) -> Value:
-        return x
-
     def head(self, x: Value, *, precise: bool = True) -> Value:
         # A few of the final values are a hundred times the rest, which one int8 term would lose.
         return super().head(x, precise=precise)
 
-    @property
-    def context_length(self) -> int:
-        return self.trained_context
 
-    @property
-    def longest_context(self) -> int:
-        return self.trained_context
-
-
-class Hub(LayerNormTranslation):
+class Hub(PositionTranslation, LayerNormTranslation):
     model_type = "gpt2"
     root, layers_name = "transformer", "h"
     eps_key, activation_key = "layer_norm_epsilon", "activation_function"
@@ -84,15 +66,9 @@ class Hub(LayerNormTranslation):
     def layers(self, config: Settings) -> int:
         return super().layers(config.over({"num_hidden_layers": config.get("n_layer")}))
 
-    def rope(self, config: Settings, head_size: int, base: float | None) -> dict[str, Any]:
-        return {}
-
     def config(self, model: Decoder) -> dict[str, Any]:
         config = super().config(model)
-        foreign = ("rope_parameters", *BIASES)
-        return {
-            OWN_KEYS.get(key, key): value for key, value in config.items() if key not in foreign
-        }
+        return {OWN_KEYS.get(key, key): value for key, value in config.items() if key not in BIASES}
 
     def imported(self, tensor: Tensor) -> Tensor:
         """The hub holds the blocks' matrices as [in, out]."""

@@ -2,34 +2,29 @@
 
 from typing import Any
 
+from pyengine.architectures.convolution import ConvolutionDecoder, ConvolutionTranslation
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.families import qwen3
 from pyengine.architectures.hub_rope import FULL
 from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import MAX_TAPS, Settings
-from pyengine.architectures.translation import Translation
-from pyengine.native import ops
+from pyengine.architectures.settings import Settings
 from pyengine.native.graph import Value
 
 
-class Model(qwen3.Model):
+class Model(ConvolutionDecoder, qwen3.Model):
     final_norm = "token_embd_norm"
     fewest_key_heads = 0  # which marks a convolution
 
     def attention(self, x: Value, layer: Parameters) -> Value:
         if self.key_heads[layer.index]:
             return super().attention(x, layer)
-        width, length = self.width, self.settings.count("shortconv.l_cache", most=MAX_TAPS)
-        taps = layer.floats("shortconv.conv.weight", width, length)
-        b, c, x = layer.linear(x, "shortconv.in_proj", 3 * width).split(width, width, width)
-        mixed = layer.biased(ops.convolve(b * x, taps), "shortconv.conv")
-        return layer.linear(c * mixed, "shortconv.out_proj", width)
+        return self.short_convolution(x, layer)
 
 
-class Hub(Translation):
+class Hub(ConvolutionTranslation):
     model_type, wrapper = "lfm2", "lfm2_vl"
     eps_key = "norm_eps"
-    defaults = Translation.defaults | {
+    defaults = ConvolutionTranslation.defaults | {
         "block_ffn_dim_multiplier": 1.0,
         "conv_L_cache": 3,
         "max_position_embeddings": 128000,
@@ -38,16 +33,12 @@ class Hub(Translation):
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
     }
-    counts = Translation.counts | {"shortconv.l_cache": "conv_L_cache"}
-    names = Translation.names | {"embedding_norm": "token_embd_norm"}
-    layer_names = Translation.layer_names | {
+    names = ConvolutionTranslation.names | {"embedding_norm": "token_embd_norm"}
+    layer_names = ConvolutionTranslation.layer_names | {
         "operator_norm": "attn_norm",
         "self_attn.q_layernorm": "attn_q_norm",
         "self_attn.k_layernorm": "attn_k_norm",
         "self_attn.out_proj": "attn_output",
-        "conv.in_proj": "shortconv.in_proj",
-        "conv.conv": "shortconv.conv",
-        "conv.out_proj": "shortconv.out_proj",
         "ffn_norm": "ffn_norm",
         "feed_forward.w1": "ffn_gate",
         "feed_forward.w3": "ffn_up",
@@ -66,10 +57,8 @@ class Hub(Translation):
         return keys | {"attention.head_count_kv": [0 if each else key_heads for each in convolves]}
 
     def config(self, model: Decoder) -> dict[str, Any]:
-        layers = map(model.weights.layer, range(model.layers))
         return super().config(model) | {
             "block_auto_adjust_ff_dim": False,
-            "conv_bias": any(layer.has("shortconv.conv.bias") for layer in layers),
             "layer_types": [FULL if heads else "conv" for heads in model.key_heads],
         }
 

@@ -2,17 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 from pyengine.architectures import hub_rope
 from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.delta_net import DeltaNetDecoder
+from pyengine.architectures.delta_net import DeltaNetDecoder, DeltaNetTranslation
 from pyengine.architectures.families import qwen3
 from pyengine.architectures.parameters import Parameters
 from pyengine.architectures.settings import Settings, periodic, shortest_pattern
-from pyengine.architectures.tensors import mapped
-from pyengine.architectures.translation import Translation
-from pyengine.checkpoints import Tensor
 from pyengine.native import ops
 from pyengine.native.graph import Value
 
@@ -40,10 +35,10 @@ class Model(DeltaNetDecoder, qwen3.Model):
         return layer.linear(mixed * ops.activate(gate, "sigmoid"), "attn_output", self.width)
 
 
-class Hub(Translation):
+class Hub(DeltaNetTranslation):
     model_type, wrapper = "qwen3_5_text", "qwen3_5"
     gain_offset = 1.0
-    defaults = Translation.defaults | {
+    defaults = DeltaNetTranslation.defaults | {
         "head_dim": 256,
         "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128,
@@ -54,55 +49,27 @@ class Hub(Translation):
         "num_key_value_heads": 4,
         "partial_rotary_factor": 0.25,
     }
-    refused = Translation.refused | {"hidden_act": ["silu"]}
-    counts = Translation.counts | {
-        "ssm.conv_kernel": "linear_conv_kernel_dim",
-        "ssm.group_count": "linear_num_key_heads",
-        "ssm.state_size": "linear_key_head_dim",
-        "ssm.time_step_rank": "linear_num_value_heads",
-    }
-    layer_names = Translation.layer_names | {
-        "linear_attn.in_proj_qkv": "attn_qkv",
-        "linear_attn.in_proj_z": "attn_gate",
-        "linear_attn.in_proj_a": "ssm_alpha",
-        "linear_attn.in_proj_b": "ssm_beta",
-        "linear_attn.conv1d": "ssm_conv1d",
-        "linear_attn.dt_bias": "ssm_dt.bias",
-        "linear_attn.A_log": "ssm_a",
-        "linear_attn.norm": "ssm_norm",
-        "linear_attn.out_proj": "ssm_out",
-        "post_attention_layernorm": "post_attention_norm",
+    refused = DeltaNetTranslation.refused | {"hidden_act": ["silu"]}
+    layer_names = DeltaNetTranslation.layer_names | {
+        "post_attention_layernorm": "post_attention_norm"
     }
 
     def settings(self, config: Settings) -> dict[str, Any]:
         usual = periodic(config.count(INTERVAL, 4), self.layers(config))
         recurrent = self.layers_of_type(config, "linear_attention", usual)
         period = shortest_pattern(recurrent)
-        heads, size = config.count("linear_num_value_heads"), config.count("linear_value_head_dim")
         return super().settings(config) | {
             **({INTERVAL: period} if period and period != recurrent else {RECURRENT: recurrent}),
-            "ssm.inner_size": heads * size,
             # Text gives all three sections the same position, but llama.cpp needs the key.
             "rope.dimension_sections": [11, 11, 10, 0],
         }
 
     def config(self, model: Decoder) -> dict[str, Any]:
-        count, recurrent = model.settings.count, recurrent_layers(model)[: model.layers]
+        recurrent = recurrent_layers(model)[: model.layers]
         return super().config(model) | {
             "layer_types": ["linear_attention" if each else hub_rope.FULL for each in recurrent],
-            "linear_value_head_dim": count("ssm.inner_size") // count("ssm.time_step_rank"),
             "partial_rotary_factor": model.rope.size / model.head_size,
         }
-
-    def imported(self, tensor: Tensor) -> Tensor:
-        if tensor.name.endswith("ssm_a"):
-            return mapped(tensor, lambda logarithm: -np.exp(logarithm))
-        return tensor if "ssm_norm" in tensor.name else super().imported(tensor)
-
-    def exported(self, tensor: Tensor) -> Tensor:
-        if tensor.name.endswith("ssm_a"):
-            return mapped(tensor, lambda a: np.log(-a))
-        return tensor if "ssm_norm" in tensor.name else super().exported(tensor)
 
 
 def recurrent_layers(model: Decoder) -> list[bool]:
