@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from types import GenericAlias
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 
@@ -15,10 +16,16 @@ class Grammar:
     text: str
 
 
-Schema = Mapping[str, Any] | type | re.Pattern[str] | Sequence[str] | Grammar
+Schema = Mapping[str, Any] | type | GenericAlias | re.Pattern[str] | Sequence[str] | Grammar
 Tool = Mapping[str, Any] | Callable[..., Any]
 
 _CHAT_ONLY = "needs a conversation"
+# What other libraries take as options.
+_ELSEWHERE = {
+    "stream": "call chat_stream or generate_stream",
+    "response_format": "use schema",
+    "grammar": "use schema=pyengine.Grammar(text)",
+}
 
 
 @dataclass(frozen=True)
@@ -158,7 +165,9 @@ class Options(TypedDict, total=False):
             object,
             "a JSON Schema as a dict, a pydantic model, a dataclass, a re.compile(pattern), "
             "a list of choices or a pyengine.Grammar(text)",
-            lambda value: _require(value, Mapping, type, re.Pattern, list, tuple, Grammar),
+            lambda value: _require(
+                value, Mapping, type, GenericAlias, re.Pattern, list, tuple, Grammar
+            ),
         ),
     ]
     tools: Annotated[
@@ -219,7 +228,7 @@ def check_option(name: str, value: object) -> Any:
 
         close = get_close_matches(name, OPTIONS, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(OPTIONS)}"
-        raise TypeError(f"unknown option {name!r}; {hint}")
+        raise TypeError(f"unknown option {name!r}; {_ELSEWHERE.get(name, hint)}")
     option = OPTIONS[name]
     try:
         return None if value is None else option.check(value)

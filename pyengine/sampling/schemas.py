@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from types import GenericAlias
 from typing import Any, NamedTuple
 
 from pyengine.sampling.options import Grammar
@@ -39,7 +40,7 @@ class Form(NamedTuple):
 def form_of(schema: Any) -> Form:
     if isinstance(schema, Mapping):
         return Form(f"start: {json_rule(prepared(schema))}", json.loads)
-    if isinstance(schema, type):
+    if isinstance(schema, type | GenericAlias):
         typed = translate(schema)
         lark = f"start: {json_rule(prepared(typed.schema))}"
         return Form(lark, lambda text: typed.build(json.loads(text)))

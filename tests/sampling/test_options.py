@@ -117,3 +117,12 @@ def test_recommendations_in_a_gguf_file(tmp_path):
         "repeat_penalty": 1.25,
         "repeat_last_n": 32,
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [("stream", "chat_stream"), ("response_format", "use schema"), ("grammar", "Grammar")],
+)
+def test_another_librarys_option_is_answered_with_ours(name, ours):
+    with pytest.raises(TypeError, match=f"'{name}'.*{ours}"):
+        resolve_options({name: True})

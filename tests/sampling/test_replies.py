@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import jsonschema
@@ -29,11 +30,12 @@ def model(folder):
         yield model
 
 
-def test_a_schema_holds_when_white_space_is_strongly_favoured(model):
+@pytest.mark.parametrize("schema", [ADDRESS, record(size={"enum": ["s", 2, None]})])
+def test_a_schema_holds_when_white_space_is_strongly_favoured(model, schema):
     spaces = {model.tokenize(space, add_special=False)[0]: 100 for space in " \n\t"}
-    reply = model.chat("Where?", schema=ADDRESS, logit_bias=spaces, max_tokens=100)
+    reply = model.chat("Where?", schema=schema, logit_bias=spaces, max_tokens=100)
     assert reply.finish_reason == "stop" and reply.parsed == json.loads(reply.text)
-    jsonschema.validate(reply.parsed, ADDRESS)
+    jsonschema.validate(reply.parsed, schema)
 
 
 def test_a_reply_that_is_cut_off_is_not_parsed(model):
@@ -55,6 +57,17 @@ def test_forced_tokens_take_no_step_of_their_own_and_change_nothing(model, monke
 def test_patterns_and_choices_give_their_text(model):
     assert model.generate("Is it?", schema=["yes", "no"]).parsed in ("yes", "no")
     assert re.fullmatch(r"\d{5}", model.chat("Where?", schema=re.compile(r"\d{5}")).parsed)
+
+
+def test_a_list_of_dataclasses_is_a_schema(model):
+    @dataclass
+    class Lamp:
+        on: Literal[True]
+
+    never_empty = dict.fromkeys(model.tokenize("]", add_special=False), -50)
+    brief = dict.fromkeys(model.tokenize(",", add_special=False), -100)
+    reply = model.chat("Which?", schema=list[Lamp], logit_bias=never_empty | brief, seed=0)
+    assert reply.parsed == [Lamp(True)]
 
 
 def test_a_schema_applies_after_the_reasoning(tmp_path):
