@@ -212,8 +212,8 @@ def explaining(repository: str, revision: str | None) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error.__cause__, transport) else error
         if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
             raise PermissionError(
-                f"The hub refuses your token for {repository}. Run `hf auth login` or set "
-                "HF_TOKEN, with one that may read it."
+                f"The hub refuses your token for {repository}. Check the spelling; then run "
+                "`hf auth login` or set HF_TOKEN, with one that may read it."
             ) from error
         raise ConnectionError(
             f"{repository} is not a local path and is not in the cache, and the hub did not "

@@ -28,8 +28,13 @@ class Layout(NamedTuple):
 def destination(out: Source, source: Checkpoint) -> Path:
     """`out` as a path that is safe to replace."""
     path = Path(out).expanduser()
-    if str(out).endswith(("/", os.sep)) or (path.exists() and not path.is_file()):
-        raise ValueError(f"{path} is a folder or a device. Name a file to write, as in model.gguf.")
+    advice = "Name a file to write, as in model.gguf."
+    if not str(out) or str(out).endswith(("/", os.sep)):
+        raise ValueError(f"{str(out)!r} has no file name. {advice}")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder or a device. {advice}")
+    if blocking := next(filter(Path.is_file, path.parents), None):
+        raise NotADirectoryError(f"{blocking} is a file, not a folder. Write somewhere else.")
     if not path.exists():
         return path
     read = (Path(file.name) for file in source.files)

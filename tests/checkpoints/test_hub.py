@@ -229,7 +229,7 @@ def test_a_token_is_sent_for_files_and_for_a_header(hub, tmp_path, monkeypatch, 
 @pytest.mark.parametrize("token", ["expired", "for-other-models"])
 def test_a_refused_token_is_not_taken_for_a_fault_of_the_network(hub, monkeypatch, token):
     monkeypatch.setenv("HF_TOKEN", token)
-    with pytest.raises(PermissionError, match="refuses your token"):
+    with pytest.raises(PermissionError, match=r"refuses your token.*spelling"):
         open_checkpoint("owner/gated")
 
 

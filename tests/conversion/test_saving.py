@@ -275,7 +275,7 @@ def test_another_models_config_is_never_replaced(folder, tmp_path):
         ("a.gguf", {"threads": 0}, "threads"),
         ("a.safetensors", {"quantize": "Q8_0"}, "safetensors cannot hold Q8_0"),
         ("source", {}, "is a folder"),
-        ("new/", {}, "is a folder"),
+        ("new/", {}, "has no file name"),
     ],
 )
 def test_bad_arguments_are_named(name, options, message, folder, tmp_path):
@@ -299,3 +299,8 @@ def test_phi3_swallows_space_whatever_its_folder_is_called(tmp_path, out):
         save(describe(checkpoint), tokenizer, checkpoint, out)
     ids = tokenizer.encode("</s> \n hi")
     assert pyengine.load_tokenizer(out).encode("</s> \n hi") == ids == tokenizer.encode("</s>hi")
+
+
+def test_a_file_in_place_of_a_folder_is_named(folder):
+    with pytest.raises(NotADirectoryError, match=r"config\.json is a file"):
+        pyengine.convert(folder, folder / "config.json/new/model.gguf")
