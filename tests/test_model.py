@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import logging
-import os
 import shutil
 
 import numpy as np
@@ -209,6 +208,15 @@ def test_a_seed_repeats_in_any_process_and_no_seed_does_not(folder, model):
     assert set(seeded) == {str(model.generate("a", max_tokens=30, ignore_eos=True, seed=0).tokens)}
 
 
+def test_seed_0_repeats_after_and_beside_other_requests(model):
+    options = {"max_tokens": 30, "ignore_eos": True, "seed": 0}
+    first = model.generate("a", **options).tokens
+    model.generate("ab", max_tokens=5)
+    beside = model.generate_batch(["b", "a", "c"], **options)[1].tokens
+    assert first == beside == model.generate("a", **options).tokens
+    assert first != model.generate("a", **options | {"seed": 1}).tokens
+
+
 def test_a_broken_template_spoils_only_chat(folder):
     with load(folder, chat_template="{{ oops") as model:
         assert len(model.generate("a", **EXACT).tokens) == 8
@@ -226,13 +234,22 @@ def test_weights_that_are_not_finite_are_an_error(folder):
         assert checkpoint.tensors["model.norm.weight"].numpy().shape == (64,)
 
 
-def test_a_file_that_is_cut_between_two_calls_is_an_error(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    with load(copy) as model:
+@pytest.mark.parametrize("kept", [100, 10**9], ids=["cut", "overwritten"])
+def test_a_file_that_changes_between_two_calls_is_an_error(folder, tmp_path, kept):
+    program = """
+        import pathlib, sys, pyengine
+        path = pathlib.Path(sys.argv[1])
+        model = pyengine.load(path.parent, threads=1)
         model.generate("a", max_tokens=1)
-        os.truncate(copy / "model.safetensors", 100)
-        with pytest.raises(pyengine.ModelFileError):
-            model.generate("a", max_tokens=1)
+        path.write_bytes(path.read_bytes()[::-1][: int(sys.argv[2])])
+        for call in (model.generate, model.logits, model.score, model.embed):
+            try:
+                call("abc")
+            except pyengine.ModelFileError as error:
+                print(error)
+    """
+    path = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    assert in_child(program, path, kept).count("truncated or overwritten") == 4
 
 
 def test_a_saved_model_gives_the_same_reply(model, tmp_path):

@@ -8,7 +8,10 @@ import pytest
 from support.models import FAMILIES, random_weights, tiny_config, tiny_model, write_safetensors
 from support.references import reference, sample
 from support.variants import (
+    LLAMA3,
+    ORIGINAL,
     VARIANTS,
+    YARN,
     assert_close,
     logits_of,
     network_of,
@@ -48,6 +51,26 @@ def test_logits_are_bit_equal_for_any_chunking_and_thread_count(family, tmp_path
 def test_matrices_of_the_hub_stay_in_their_file(family, tmp_path):
     plan = Plan([network_of(tiny_model(family, tmp_path)).forward().logits])
     assert [weights.name for weights in plan.weights if not weights.mapped] == []
+
+
+@pytest.mark.parametrize("scaling", [{"rope_type": "default"}, LLAMA3 | {ORIGINAL: 64}, YARN])
+def test_nested_rope_settings_give_the_logits_of_flat_ones(scaling, tmp_path):
+    def logits(name, **config):
+        return logits_of(network_of(tiny_model("llama", tmp_path / name, **config)))
+
+    nested = logits("nested", rope_theta=None, rope_parameters=scaling | {"rope_theta": 300.0})
+    assert np.array_equal(nested, logits("flat", rope_theta=300.0, rope_scaling=scaling))
+    assert not np.array_equal(nested, logits("plain"))
+
+
+def test_weights_at_an_odd_address_give_the_same_logits(tmp_path):
+    usual = logits_of(network_of(tiny_model("llama", tmp_path / "usual")))
+    path = tiny_model("llama", tmp_path / "odd") / "model.safetensors"
+    content = path.read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    header = content[8 : 8 + size] + b" " * (1 - size % 2)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + content[8 + size :])
+    assert np.array_equal(logits_of(network_of(path.parent)), usual)
 
 
 def test_windowed_layers_keep_their_keys_apart(tmp_path):

@@ -92,6 +92,18 @@ def test_a_program_may_end_in_the_middle_of_a_step_and_nothing_is_printed(folder
     assert in_child(program, folders(max_position_embeddings=2**18)) == ""
 
 
+def test_output_streams_may_be_buffers_and_stay_empty(folders):
+    program = """
+        import io, sys
+        sys.stdout = sys.stderr = buffer = io.StringIO()
+        import pyengine
+        with pyengine.load(sys.argv[1], threads=2) as model:
+            parsed = model.chat("Hi", schema=["yes"]).parsed
+        print(parsed, repr(buffer.getvalue()), file=sys.__stdout__)
+    """
+    assert in_child(program, folders()) == "yes ''\n"
+
+
 @linux
 def test_memory_descriptors_and_threads_stay_level(folders):
     program = """
