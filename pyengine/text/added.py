@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 
 from pyengine.text.vocabulary import Vocabulary
 
@@ -30,10 +30,13 @@ class AddedTokens:
         self._lengths = {start: sorted(sizes, reverse=True) for start, sizes in lengths.items()}
         self._starts = re.compile("|".join(map(re.escape, lengths)))
 
-    def split(self, text: str) -> Iterator[str | int]:
+    def split(self, text: str) -> list[str | int]:
         """The added tokens in `text`, and the stretches of text between them."""
+        if not self.ids:
+            return [text] if text else []
+        parts: list[str | int] = []
         done = position = 0
-        while self.ids and (candidate := self._starts.search(text, position)):
+        while candidate := self._starts.search(text, position):
             start = candidate.start()
             spelling = self._longest_at(text, start)
             if spelling is None:
@@ -44,14 +47,15 @@ class AddedTokens:
                 continue
             stripped = _BLANKS if token in self._vocabulary.strips_left else ""
             if before := text[done:start].rstrip(stripped):
-                yield before
-            yield token
+                parts.append(before)
+            parts.append(token)
             if token in self._vocabulary.strips_right:
                 while position < len(text) and text[position] in _BLANKS:
                     position += 1
             done = position
         if done < len(text):
-            yield text[done:]
+            parts.append(text[done:])
+        return parts
 
     def _longest_at(self, text: str, start: int) -> str | None:
         for length in self._lengths.get(text[start : start + 2], (1,)):

@@ -57,7 +57,7 @@ class Budget:
         return "".join(terms)
 
     def built(self, value: Any) -> Any:
-        self.spend(size_of(value))
+        self.spend(len(value) if type(value) is str else size_of(value))
         return value
 
     def written(self, value: Any) -> Any:

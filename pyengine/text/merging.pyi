@@ -3,7 +3,7 @@ from collections.abc import Sequence
 class Merger:
     """Joins pairs in the order of the merges, else of the joined tokens' scores, else of their ids.
 
-    Only what is in `ids` at the time is ever made.
+    A part of several characters is always in `ids`, as that is at the time.
     """
 
     def __init__(

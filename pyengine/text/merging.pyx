@@ -38,26 +38,29 @@ cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &hea
 cdef class Merger:
     cdef dict ids
     cdef object scores
-    # Each merge is known by its 64-bit hash alone, in a sixth of a dictionary's memory.
-    cdef vector[uint64_t] hashes  # by rank
-    cdef vector[int] ranks  # an open-addressed table, in which -1 is free
+    # An open-addressed table, in which 0 is free. A merge is known by its hash alone, in a
+    # fraction of a dictionary's memory: the low bits choose a slot, where the rank replaces them.
+    cdef vector[uint64_t] ranks
+    cdef uint64_t mask
 
     def __init__(self, dict ids not None, merges, scores):
         self.ids, self.scores = ids, scores
         if merges is None:
             return
-        self.hashes.reserve(len(merges))
+        self.ranks.resize(1 << (3 * len(merges) // 2).bit_length())
+        self.mask = self.ranks.size() - 1
+        cdef uint64_t rank = 0, hashed, at
         for merge in merges:
-            self.hashes.push_back(_hashed(_SEED, merge, 0, len(merge)))
-        self.ranks.assign(1 << (3 * len(merges) // 2).bit_length(), -1)
-        cdef int rank
-        for rank in reversed(range(<int>self.hashes.size())):  # of two alike, the first counts
-            self.ranks[self.slot(self.hashes[rank])] = rank
+            rank += 1
+            hashed = _hashed(_SEED, merge, 0, len(merge))
+            at = self.slot(hashed)
+            if not self.ranks[at]:  # of two alike, the first counts
+                self.ranks[at] = hashed & ~self.mask | rank
 
     cdef size_t slot(self, uint64_t wanted) noexcept:
-        cdef size_t mask = self.ranks.size() - 1, at = wanted & mask
-        while self.ranks[at] >= 0 and self.hashes[self.ranks[at]] != wanted:
-            at = (at + 1) & mask
+        cdef size_t at = wanted & self.mask
+        while self.ranks[at] and (self.ranks[at] ^ wanted) > self.mask:
+            at = (at + 1) & self.mask
         return at
 
     cdef int offer(
@@ -78,19 +81,29 @@ cdef class Merger:
             score = -token if self.scores is None else self.scores[token]
         else:
             left = _mixed(_hashed(_SEED, word, start, middle), " ")
-            score = -self.ranks[self.slot(_hashed(left, word, middle, end))]
-            if score > 0:
+            score = -<double>(self.ranks[self.slot(_hashed(left, word, middle, end))] & self.mask)
+            if not score:
                 return 0
         queue.push_back(Candidate(score, Span(-start, end)))
         push_heap(queue.begin(), queue.end())
         return 0
 
     def parts(self, str word not None):
+        # A merge all but always gives a token, and asking at each one is the slowest step.
+        parts = self.merged(word, False)
+        for part in parts:
+            if len(part) > 1 and part not in self.ids:
+                return self.merged(word, True)
+        return parts
+
+    cdef list merged(self, str word, bint wary):
         cdef Py_ssize_t size = len(word), start, middle, end
         # Where the part at each index ends, or 0 inside a part; and where the one before starts.
         cdef vector[Py_ssize_t] ends, previous
         # The first pairs are sorted, which is quicker than taking them all from a heap.
         cdef vector[Candidate] first, queue
+        first.reserve(size)
+        queue.reserve(size)
         ends.resize(size + 1)
         previous.resize(size + 1)
         for start in range(size):
@@ -104,8 +117,8 @@ cdef class Merger:
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since
-            if not self.ranks.empty() and word[start:end] not in self.ids:
-                continue  # asked only now, since most of the queue never gets this far
+            if wary and word[start:end] not in self.ids:
+                continue
             ends[start], ends[middle], previous[end] = end, 0, start
             if start:
                 self.offer(queue, word, previous[start], start, end)

@@ -1,11 +1,14 @@
 """The bytes that tokens spell: the inner loop of detokenizing."""
 
-from cpython.number cimport PyNumber_Index
+from cpython.object cimport PyObject
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
 from pyengine.text.vocabulary import SILENT, Kind
+
+cdef extern from "Python.h":
+    Py_ssize_t PyNumber_AsSsize_t(object, PyObject *overflow_error) except? -1
 
 cdef unsigned char _BYTE = Kind.BYTE, _USER_DEFINED = Kind.USER_DEFINED
 cdef bytes _IS_SILENT = bytes([kind in SILENT for kind in range(256)])
@@ -14,48 +17,61 @@ cdef vector[unsigned char] _BYTES = [
 ]
 
 
-cdef bint _append_letters(string &data, str spelling) except -1:
-    """Append a byte-level token's bytes, unless it has a letter that stands for none."""
-    cdef size_t before = data.size(), letter
+cdef string _from_letters(str spelling) except *:
+    cdef string data
+    cdef size_t letter
     for character in spelling:
         letter = ord(character)
-        if letter >= _BYTES.size():
-            data.resize(before)
-            return False
+        if letter >= _BYTES.size():  # an added token that its file calls normal
+            return spelling.encode()
         data.push_back(_BYTES[letter])
-    return True
+    return data
 
 
 cdef class Speller:
     cdef list tokens
     cdef bytes kinds
     cdef bint byte_level
+    # The tokens joined so far lie end to end, so that a long text stays within the CPU's cache.
+    cdef string table
+    cdef vector[size_t] ends  # of each entry
+    cdef vector[unsigned int] entries  # by token; 0 for none
 
     def __init__(self, list tokens not None, bytes kinds not None, bint byte_level):
         self.tokens, self.kinds, self.byte_level = tokens, kinds, byte_level
+        self.ends.push_back(0)
 
     cpdef Py_ssize_t checked(self, token) except -1:
-        index, size = PyNumber_Index(token), len(self.tokens)
+        cdef Py_ssize_t index = PyNumber_AsSsize_t(token, NULL), size = len(self.tokens)
         if not 0 <= index < size:
             raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
         return index
 
+    cpdef string spelled(self, token) except *:
+        cdef Py_ssize_t index = self.checked(token)
+        cdef str spelling = self.tokens[index]
+        cdef unsigned char kind = self.kinds[index]
+        if kind == _BYTE:
+            return bytes.fromhex(spelling[3:-1])
+        if _IS_SILENT[kind] or (self.byte_level and kind == _USER_DEFINED):
+            return spelling.encode()
+        if self.byte_level:
+            return _from_letters(spelling)
+        return spelling.replace(SPACE, " ").encode()
+
     def joined(self, ids, bint special):
         cdef string data
-        cdef Py_ssize_t token
-        cdef unsigned char kind
-        cdef str spelling
+        cdef size_t token, entry, start
+        self.entries.resize(len(self.tokens))
         for each in ids:
             token = self.checked(each)
-            spelling, kind = self.tokens[token], self.kinds[token]
-            if kind == _BYTE:
-                data.push_back(<unsigned char>int(spelling[3:-1], 16))
-            elif _IS_SILENT[kind]:
-                if special:
-                    data.append(<string>spelling.encode())
-            elif not self.byte_level:
-                data.append(<string>spelling.replace(SPACE, " ").encode())
-            # Some files call an added token normal, though it is spelled as plain text.
-            elif kind == _USER_DEFINED or not _append_letters(data, spelling):
-                data.append(<string>spelling.encode())
+            if _IS_SILENT[self.kinds[token]] and not special:
+                continue
+            if not self.entries[token]:
+                self.table.append(self.spelled(token))
+                self.ends.push_back(self.table.size())
+                self.entries[token] = self.ends.size() - 1
+            entry = self.entries[token]
+            start = self.ends[entry - 1]
+            data.append(self.table, start, self.ends[entry] - start)
         return data

@@ -32,8 +32,6 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
         self._words = WordEncoder(vocabulary)
-        self._encode_text = partial(_encode_text, vocabulary.splitting, self._words)
-        self._encode_short = lru_cache(256)(self._encode_text)
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         self._marked = {vocabulary.tokens[token]: token for token in marked}
@@ -51,10 +49,13 @@ class Tokenizer:
             spellings = {token: vocabulary.spelling(token) for token in ids}
             return AddedTokens(vocabulary, spellings, vocabulary.single_words - controls)
 
-        self._early, self._early_controls = find(plain - late), find(controls - late)
+        self._early_controls = find(controls - late)
         self._late, self._late_with_controls = find(plain & late), find(late)
+        splitting = vocabulary.splitting
+        self._encode_text = partial(_encode_text, splitting, self._words, find(plain - late))
+        self._encode_short = lru_cache(256)(self._encode_text)
         self._speller = Speller(
-            _shown(vocabulary, plain & late), vocabulary.kinds, vocabulary.splitting.byte_level
+            _shown(vocabulary, plain & late), vocabulary.kinds, splitting.byte_level
         )
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())
@@ -92,7 +93,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
-        return self._speller.joined((token,), True)
+        return self._speller.spelled(token)
 
     def is_control(self, token: int) -> bool:
         """Whether a token stands for no text: a control token, the unknown one, or padding."""
@@ -105,12 +106,11 @@ class Tokenizer:
     def _encode(self, parts: Iterable[str | int], late: AddedTokens) -> list[int]:
         tokens: list[int] = []
         for part in parts:
-            for piece in [part] if isinstance(part, int) else self._early.split(part):
-                if isinstance(piece, int):
-                    tokens.append(piece)
-                    continue
-                encode = self._encode_short if len(piece) <= _SHORT_TEXT else self._encode_text
-                tokens += encode(late, piece, not tokens)
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                encode = self._encode_short if len(part) <= _SHORT_TEXT else self._encode_text
+                tokens += encode(late, part, not tokens)
         return tokens
 
     def _find_spelled_ends(self) -> frozenset[int]:
@@ -139,15 +139,21 @@ def _shown(vocabulary: Vocabulary, respelled: Iterable[int]) -> list[str]:
 
 
 def _encode_text(
-    splitting: Splitting, words: WordEncoder, late: AddedTokens, text: str, first: bool
+    splitting: Splitting,
+    words: WordEncoder,
+    early: AddedTokens,
+    late: AddedTokens,
+    text: str,
+    first: bool,
 ) -> list[int]:
     _check_is_unicode(text)
     tokens: list[int] = []
-    for piece in late.split(splitting.normalized(text)):
-        if isinstance(piece, int):
-            tokens.append(piece)
-        else:
-            tokens += words.encode(splitting.cut(piece, first=first and not tokens))
+    for part in early.split(text):
+        for piece in [part] if isinstance(part, int) else late.split(splitting.normalized(part)):
+            if isinstance(piece, int):
+                tokens.append(piece)
+            else:
+                tokens += words.encode(splitting.cut(piece, first=first and not tokens))
     return tokens
 
 
