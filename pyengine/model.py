@@ -94,7 +94,8 @@ def load(
         )
         meanwhile.enter_context(blueprint.paging_in())
         checkpoint = blueprint.checkpoint
-        words = load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint)
+        vocabulary = checkpoint if tokenizer is None else tokenizer
+        words = load_tokenizer(vocabulary, eos=eos, model=checkpoint)
         loading.check_tokenizer(blueprint, words)
         template = ChatTemplate(words, chat_template)
         drafter = None
@@ -223,6 +224,8 @@ class Model:
         """Each token's log-probability and the perplexity; with `against`, also the mean KL."""
         from pyengine.runtime import scoring
 
+        if not isinstance(against, Model | None):
+            raise TypeError(f"against must be a model from pyengine.load, not {against!r:.60}")
         self._calls.refuse_hopeless([context, text])
         other = (against._calls.run, against._calls.tokenizer) if against else None
         return scoring.score(self._calls.run, self._calls.tokenizer, text, context, other)
@@ -334,6 +337,7 @@ def _log_loaded(info: ModelInfo, blueprint: Blueprint, seconds: float) -> None:
 
 
 def _many(items: Iterable[T]) -> Iterable[T]:
-    if isinstance(items, str):
-        raise TypeError("A batch takes a list of prompts or conversations, not one str.")
+    if isinstance(items, str | Mapping):
+        kind = type(items).__name__
+        raise TypeError(f"A batch takes a list of prompts or conversations, not one {kind}.")
     return items

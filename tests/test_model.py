@@ -305,3 +305,20 @@ def test_texts_may_come_from_a_generator_and_hopeless_ones_are_refused(model):
     assert np.array_equal(model.embed(text for text in "ab"), model.embed(["a", "b"]))
     with pytest.raises(pyengine.ContextOverflowError, match="more than"):
         model.classify("word " * 100_000, ["yes", "no"])
+
+
+@pytest.mark.parametrize("one", ["Hi", {"role": "user", "content": "Hi"}])
+def test_a_batch_refuses_a_single_item(model, one):
+    for batch in model.chat_batch, model.generate_batch:
+        with pytest.raises(TypeError, match=f"not one {type(one).__name__}"):
+            batch(one)
+
+
+def test_score_wants_a_loaded_model_to_compare_with(model, folder):
+    with pytest.raises(TypeError, match="against must be a model"):
+        model.score([1, 2, 3], against=str(folder))
+
+
+def test_an_empty_tokenizer_path_is_not_ignored(folder):
+    with pytest.raises(ValueError, match="empty"):
+        load(folder, tokenizer="")
