@@ -109,6 +109,8 @@ class _Writer(NamedTuple):
                 text = f"(?:{self.sequence(inner, None, None)}){{{least},{most}}}"
             case "ANY":
                 text = "(?s:.)" if self.flags & re.DOTALL else "."
+            case "LITERAL" if chr(argument).isalnum() and not self.flags & re.IGNORECASE:
+                text = chr(argument)  # which compiles much faster than a set
             case "LITERAL":
                 text = self.one_of([node])
             case "NOT_LITERAL":
