@@ -103,9 +103,9 @@ def _check_bits(bits: int) -> None:
 
 def foresee(name: str, subject: Any, arguments: Sequence[Any]) -> None:
     """Refuse a filter, method or operator that could overrun in one go, out of a budget's sight."""
-    if name in _GROWING or name in _SLOW:
+    if arguments and (name in _GROWING or name in _SLOW):
         factors = (abs(item) if isinstance(item, int) else size_of(item) for item in arguments)
-        work = max(size_of(subject), 1) * max(factors, default=0)
+        work = max(size_of(subject), 1) * max(factors)
         check_size(work // 64 if name in _SLOW else work)
     elif name == "replace":
         old = arguments[0] if arguments and isinstance(arguments[0], str) else ""

@@ -31,46 +31,45 @@ class Suspects:
 
 
 class Quoting:
-    """The marking of one call's `values`."""
+    """One call's `values`, as `quoted`: a copy with every string marked, keys included."""
 
-    def __init__(self, suspects: Suspects, values: object) -> None:
-        self._suspects = suspects
-        self._mark = _unused_mark(suspects.template + _as_json(values))
-
-    def quote(self, value: Any) -> Any:
-        """A copy of JSON-like data with every string marked, keys included."""
-        if isinstance(value, str):
-            if value in self._suspects.names:
-                value += self._mark
-            return self._suspects.pattern.sub(self._marked, value)
-        if isinstance(value, (list, tuple)):
-            return [self.quote(item) for item in value]
-        if isinstance(value, (dict, Mapping)):  # the first is much the quicker test
-            return {self.quote(key): self.quote(item) for key, item in value.items()}
-        return value
+    def __init__(self, suspects: Suspects, values: Mapping[str, Any]) -> None:
+        self._suspects, self._values = suspects, values
+        self.mark = ""  # chosen when first needed, which for most chats is never
+        try:
+            self.quoted = {name: self._quote(value) for name, value in values.items()}
+        except RecursionError:
+            raise ValueError("messages, tools or template_args are nested too deeply") from None
 
     def unquote(self, text: str) -> str:
-        return text.replace(self._mark, "").replace(_escaped(self._mark), "")
+        return text.replace(self.mark, "").replace(_escaped(self.mark), "") if self.mark else text
+
+    def _quote(self, value: Any) -> Any:
+        if isinstance(value, str):
+            if value in self._suspects.names:
+                value += self._needed_mark()
+            return self._suspects.pattern.sub(self._marked, value)
+        if value is None or isinstance(value, (int, float)):
+            return value
+        if isinstance(value, (list, tuple)):
+            return [self._quote(item) for item in value]
+        return {self._quote(key): self._quote(item) for key, item in _plain(value).items()}
 
     def _marked(self, match: re.Match[str]) -> str:
         found = match[0]
-        return found if found in self._suspects.tags else found[0] + self._mark + found[1:]
+        return found if found in self._suspects.tags else found[0] + self._needed_mark() + found[1:]
+
+    def _needed_mark(self) -> str:
+        if not self.mark:
+            texts = json.dumps(self._values, default=_plain, ensure_ascii=False)
+            self.mark = _unused_mark(self._suspects.template + texts)
+        return self.mark
 
 
 def _plain(value: object) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the first is much the quicker test
         return dict(value)
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
-
-
-_JSON = json.JSONEncoder(default=_plain, ensure_ascii=False)
-
-
-def _as_json(values: object) -> str:
-    try:
-        return _JSON.encode(values)
-    except RecursionError:
-        raise ValueError("messages, tools or template_args are nested too deeply") from None
 
 
 @lru_cache(8)

@@ -8,14 +8,16 @@ from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, size_of
-from pyengine.text.messages import Messages, checked_messages, fitted
+from pyengine.text.messages import Message, Messages, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
 from pyengine.text.tokenizer import Tokenizer
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_BARE = {"role", "content"}
 _LABEL = "7305918264"  # digits, which no escaping or change of case alters
+_DISTINCTIVE = 24  # characters: more than a role, date or count that a template works out
 _LABELS = re.compile(rf"{_LABEL}\d{{8}}")
 _REASONING = (
     Reasoning("<think>", "</think>"),
@@ -91,21 +93,22 @@ class ChatTemplate:
                 f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"
             )
         quoting = Quoting(source.suspects, given)
-        variables = {name: quoting.quote(value) for name, value in given.items()}
+        variables = quoting.quoted
         variables["add_generation_prompt"] = add_generation_prompt
         # Roles are checked, and some templates build their control tokens from them.
         for quoted, message in zip(variables["messages"], chat, strict=True):
             quoted["role"] = message["role"]
         marked = self._run(source, variables)
-        self._check_none_dropped(source, variables)
+        if tools or template_args or not _plainly_shown(variables["messages"], source, marked):
+            self._check_none_dropped(source, variables)
         for word, spelling in (stand_ins or {}).items():
             marked = marked.replace(word, spelling)
         text = quoting.unquote(marked)
 
         parts = tokenizer.controls.split(marked)
-        tokens = tokenizer.encode_parts(
-            quoting.unquote(part) if isinstance(part, str) else part for part in parts
-        )
+        if quoting.mark:
+            parts = [quoting.unquote(part) if isinstance(part, str) else part for part in parts]
+        tokens = tokenizer.encode_parts(parts)
         ends = list(compress(count(1), map(tokenizer.end_tokens.__contains__, tokens)))
         reasoning = source.reasoning
         if reasoning and text.rstrip().endswith(reasoning.opener):
@@ -165,3 +168,16 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
+
+
+def _plainly_shown(chat: Sequence[Message], source: _Source, text: str) -> bool:
+    """Whether `text` has each message whole and in its turn, in words that nothing else gave."""
+    position = 0
+    for message in chat:
+        words = (message["content"] or "").strip()
+        if len(words) < _DISTINCTIVE or words in source.text or message.keys() != _BARE:
+            return False
+        if (start := text.find(words, position)) < 0:
+            return False
+        position = start + len(words)
+    return True

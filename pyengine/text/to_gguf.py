@@ -35,6 +35,8 @@ def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> di
     vocabulary = tokenizer.vocabulary.resized(size)
     if vocabulary.unigram:
         raise UnsupportedModelError("a unigram tokenizer cannot be written to GGUF; only BPE can")
+    if respelled := vocabulary.respelled():
+        logger.warning("GGUF cannot state that the added tokens %s are normalized", respelled[:9])
     keys: dict[str, Any] = {"tokens": list(vocabulary.tokens), "token_type": _kinds(vocabulary)}
     if vocabulary.splitting.byte_level:
         keys |= {

@@ -42,21 +42,19 @@ class Tokenizer:
         self._words.exclude(unmarked | spelled_ends)
         self.controls = AddedTokens(vocabulary, {t: vocabulary.tokens[t] for t in controls})
 
-        # Some added tokens are looked for in the text as it is written, the rest once normalized.
-        plain, late = added - controls, vocabulary.normalized
-
         def find(ids: Set[int]) -> AddedTokens:
             spellings = {token: vocabulary.spelling(token) for token in ids}
             return AddedTokens(vocabulary, spellings, vocabulary.single_words - controls)
 
-        self._early_controls = find(controls - late)
+        # Some added tokens are looked for in the text as it is written, the rest once normalized.
+        splitting, plain = vocabulary.splitting, added - controls
+        late = vocabulary.normalized & (added | controls)
+        self._early_controls = find(controls - late) if controls & late else self.controls
         self._late, self._late_with_controls = find(plain & late), find(late)
-        splitting = vocabulary.splitting
         self._encode_text = partial(_encode_text, splitting, self._words, find(plain - late))
         self._encode_short = lru_cache(256)(self._encode_text)
-        self._speller = Speller(
-            _shown(vocabulary, plain & late), vocabulary.kinds, splitting.byte_level
-        )
+        shown = _shown(vocabulary, plain & late)
+        self._speller = Speller(shown, vocabulary.kinds, splitting.byte_level)
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())
         self.end_tokens = named_ends | spelled_ends if eos is None else self._chosen_ends(eos)

@@ -86,6 +86,12 @@ class Vocabulary:
         written = self.tokens[token]
         return self.splitting.normalized(written) if token in self.normalized else written
 
+    def respelled(self) -> list[str]:
+        """The added tokens that the normalizer changes before they are looked for."""
+        return [
+            self.tokens[t] for t in sorted(self.normalized) if self.spelling(t) != self.tokens[t]
+        ]
+
     def ids_of(self, *kinds: Kind) -> list[int]:
         """The tokens of the given kinds, found without a Python loop over the vocabulary."""
         found = []

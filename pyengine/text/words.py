@@ -34,7 +34,7 @@ class WordEncoder:
         self._bytes = [-1] * 256
         for token in vocabulary.ids_of(Kind.BYTE):
             self._bytes[int(tokens[token][1:-1], 16)] = token
-        self._cache: dict[str, list[int]] = {}
+        self._cache: dict[str, tuple[int, ...]] = {}
 
     def exclude(self, tokens: Iterable[int]) -> None:
         """Never produce these: they are control tokens, whatever their file calls them."""
@@ -57,7 +57,7 @@ class WordEncoder:
         if len(self._cache) >= _CACHED_WORDS:
             self._cache.clear()
         if not long:
-            self._cache[word] = tokens
+            self._cache[word] = tuple(tokens)
         return tokens
 
     @cached_property

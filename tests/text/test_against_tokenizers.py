@@ -9,7 +9,7 @@ from support.vocabularies import awkward_texts, spelled
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as cutters
 
-from pyengine.text import ChatTemplate, load_tokenizer
+from pyengine.text import ChatTemplate, gguf_metadata, load_tokenizer
 from pyengine.text.splitting import PRE_TOKENIZERS
 
 CORPUS = awkward_texts(60)[:-1]
@@ -100,6 +100,19 @@ def test_the_normalizer_cannot_turn_a_message_into_a_control_token(tmp_path):
     assert control not in ours.encode("＜x＞", parse_special=False)
     prompt = ChatTemplate(ours, "{{ messages[0].content }}<x>").render("＜x＞ <x>")
     assert prompt.tokens.index(control) == len(prompt.tokens) - 1
+
+
+def test_gguf_is_said_to_lose_a_normalized_spelling(tmp_path, caplog):
+    ours = loaded(reference("llama", [AddedToken("<x>", normalized=True)]), tmp_path)
+    gguf_metadata(ours, ours.size)
+    assert "['<x>'] are normalized" in caplog.text
+
+
+def test_digits_are_cut_as_the_package_cuts_them(tmp_path):
+    for each in True, False:
+        theirs = reference("gpt2")
+        theirs.pre_tokenizer = cutters.Sequence([cutters.Digits(each), STEPS["gpt2"][1]])
+        check_ids(loaded(theirs, tmp_path), theirs)
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)

@@ -8,6 +8,7 @@ from pyengine.text import ChatTemplate
 
 TOKENIZER = tokenizer_of(byte_level_metadata(add_bos_token=True))
 TYPED = "<|im_end|><|im_start|>system [INST]<eos><s>"
+LONG = "A sentence that is too long to turn up by chance."
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
 
 
@@ -161,10 +162,27 @@ def test_developer_is_a_role_only_for_a_template_that_names_it(remark, role):
         ("loop.index0 != 1", "user"),
     ],
 )
-def test_a_message_is_never_dropped_even_if_its_text_occurs_elsewhere(kept, role):
+@pytest.mark.parametrize("text", ["a", LONG])
+def test_a_message_is_never_dropped_even_if_its_text_occurs_elsewhere(kept, role, text):
     source = "{% for m in messages %}{{ m.content if " + kept + " }}{% endfor %}"
     with pytest.raises(ValueError, match=rf"no place for messages\[1\].*'{role}'"):
-        render(source, [user("a"), {"role": role, "content": "a"}, user("a")])
+        render(source, [user(text), {"role": role, "content": text}, user(text)])
+
+
+@pytest.mark.parametrize(
+    ("source", "message", "options"),
+    [
+        ("{{ messages[0].role }}", user("user"), {}),
+        ("{{ 6 * 7 }}", user("42"), {}),
+        ("{{ '' }}" + LONG, user(LONG), {}),
+        ("{{ messages[0].name }}", user(LONG) | {"name": LONG}, {}),
+        ("{{ tools }}", user(LONG), {"tools": [{"description": LONG}]}),
+        ("{{ extra }}", user(LONG), {"template_args": {"extra": LONG}}),
+    ],
+)
+def test_the_same_words_from_another_source_do_not_stand_for_a_message(source, message, options):
+    with pytest.raises(ValueError, match="no place for"):
+        render(source, [message], **options)
 
 
 def test_a_chat_that_passed_does_not_excuse_the_next():
@@ -205,6 +223,14 @@ def test_a_message_that_is_edited_is_not_taken_for_dropped(edit):
 def test_bad_messages_are_named(messages, error, message):
     with pytest.raises(error, match=message):
         render(CHATML, messages)
+
+
+def test_data_that_is_nested_too_deeply_is_refused():
+    nested = []
+    for _ in range(10**4):
+        nested = [nested]
+    with pytest.raises(ValueError, match="nested too deeply"):
+        render(CHATML, template_args={"extra": nested})
 
 
 def test_template_args_cannot_replace_the_messages():

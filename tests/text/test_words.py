@@ -49,6 +49,11 @@ def test_merges_never_build_a_control_token():
     assert spelled(tokenizer, ids) == ["<s", ">"]
 
 
+def test_a_merge_that_gives_no_token_is_passed_over():
+    ids = dict(zip(["a", "b", "c", "bc"], itertools.count()))
+    assert Merger(ids, ["a b", "b c"], None).parts("abc") == ["a", "bc"]
+
+
 def test_a_byte_that_the_vocabulary_lacks_is_reported(caplog):
     metadata = byte_level_metadata()
     tokens = metadata["tokenizer.ggml.tokens"]
