@@ -1,10 +1,13 @@
 from collections.abc import Iterable
 from typing import SupportsIndex
 
+from pyengine.text.vocabulary import Vocabulary
+
 class Speller:
     """Reads a token's bytes off its spelling when first asked, so loading builds no table."""
 
-    def __init__(self, tokens: list[str], kinds: bytes, byte_level: bool) -> None: ...
+    def __init__(self, vocabulary: Vocabulary, respelled: dict[int, str]) -> None:
+        """`respelled` tokens show as the normalized text that they stand for, spaces and all."""
     def checked(self, token: SupportsIndex) -> int:
         """An id as an int. Raises ValueError if the vocabulary has no such token."""
     def spelled(self, token: SupportsIndex) -> bytes:

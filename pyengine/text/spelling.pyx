@@ -29,7 +29,8 @@ cdef string _from_letters(str spelling) except *:
 
 
 cdef class Speller:
-    cdef list tokens
+    cdef object tokens
+    cdef dict respelled
     cdef bytes kinds
     cdef bint byte_level
     # The tokens joined so far lie end to end, so that a long text stays within the CPU's cache.
@@ -37,19 +38,20 @@ cdef class Speller:
     cdef vector[size_t] ends  # of each entry
     cdef vector[unsigned int] entries  # by token; 0 for none
 
-    def __init__(self, list tokens not None, bytes kinds not None, bint byte_level):
-        self.tokens, self.kinds, self.byte_level = tokens, kinds, byte_level
+    def __init__(self, vocabulary, dict respelled not None):
+        self.tokens, self.kinds, self.respelled = vocabulary.tokens, vocabulary.kinds, respelled
+        self.byte_level = vocabulary.splitting.byte_level
         self.ends.push_back(0)
 
     cpdef Py_ssize_t checked(self, token) except -1:
-        cdef Py_ssize_t index = PyNumber_AsSsize_t(token, NULL), size = len(self.tokens)
+        cdef Py_ssize_t index = PyNumber_AsSsize_t(token, NULL), size = len(self.kinds)
         if not 0 <= index < size:
             raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
         return index
 
     cpdef string spelled(self, token) except *:
         cdef Py_ssize_t index = self.checked(token)
-        cdef str spelling = self.tokens[index]
+        cdef str spelling = self.respelled.get(index, self.tokens[index])
         cdef unsigned char kind = self.kinds[index]
         if kind == _BYTE:
             return bytes.fromhex(spelling[3:-1])
@@ -62,7 +64,7 @@ cdef class Speller:
     def joined(self, ids, bint special):
         cdef string data
         cdef size_t token, entry, start
-        self.entries.resize(len(self.tokens))
+        self.entries.resize(len(self.kinds))
         for each in ids:
             token = self.checked(each)
             if _IS_SILENT[self.kinds[token]] and not special:

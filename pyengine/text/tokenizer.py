@@ -53,8 +53,7 @@ class Tokenizer:
         self._late, self._late_with_controls = find(plain & late), find(late)
         self._encode_text = partial(_encode_text, splitting, self._words, find(plain - late))
         self._encode_short = lru_cache(256)(self._encode_text)
-        shown = _shown(vocabulary, plain & late)
-        self._speller = Speller(shown, vocabulary.kinds, splitting.byte_level)
+        self._speller = Speller(vocabulary, {t: vocabulary.spelling(t) for t in plain & late})
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())
         self.end_tokens = named_ends | spelled_ends if eos is None else self._chosen_ends(eos)
@@ -126,14 +125,6 @@ class Tokenizer:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
             tokens.add(self._speller.checked(found[0]))
         return frozenset(tokens)
-
-
-def _shown(vocabulary: Vocabulary, respelled: Iterable[int]) -> list[str]:
-    """A token that is found in normalized text shows as that text, such as a space it took."""
-    spellings = list(vocabulary.tokens)
-    for token in respelled:
-        spellings[token] = vocabulary.spelling(token)
-    return spellings
 
 
 def _encode_text(
