@@ -199,10 +199,8 @@ class Model:
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of token ids. Control tokens are left out, unless `special` asks for them."""
-        tokenizer = self._calls.tokenizer
-        if padding := range(tokenizer.size, self.info.vocabulary_size):
-            ids = (token for token in ids if token not in padding)
-        return tokenizer.decode(ids, special=special)
+        decode = self._calls.tokenizer.decode
+        return decode(ids, special=special, padded_to=self.info.vocabulary_size)
 
     def render(
         self, messages: Messages, *, add_generation_prompt: bool = True, **options: Unpack[Options]

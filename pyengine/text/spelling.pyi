@@ -12,5 +12,5 @@ class Speller:
         """An id as an int. Raises ValueError if the vocabulary has no such token."""
     def spelled(self, token: SupportsIndex) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
-    def joined(self, ids: Iterable[SupportsIndex], special: bool) -> bytes:
+    def joined(self, ids: Iterable[SupportsIndex], special: bool, padded_to: int = 0) -> bytes:
         """The bytes of `ids`. Tokens that stand for no text are spelled out only if `special`."""

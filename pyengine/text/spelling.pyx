@@ -28,6 +28,10 @@ cdef string _from_letters(str spelling) except *:
     return data
 
 
+cdef object _outside(token, Py_ssize_t size):
+    return ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
+
+
 cdef class Speller:
     cdef object tokens
     cdef dict respelled
@@ -46,7 +50,7 @@ cdef class Speller:
     cpdef Py_ssize_t checked(self, token) except -1:
         cdef Py_ssize_t index = PyNumber_AsSsize_t(token, NULL), size = len(self.kinds)
         if not 0 <= index < size:
-            raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
+            raise _outside(token, size)
         return index
 
     cpdef string spelled(self, token) except *:
@@ -61,12 +65,17 @@ cdef class Speller:
             return _from_letters(spelling)
         return spelling.replace(SPACE, " ").encode()
 
-    def joined(self, ids, bint special):
+    def joined(self, ids, bint special, Py_ssize_t padded_to=0):
         cdef string data
-        cdef size_t token, entry, start
-        self.entries.resize(len(self.kinds))
+        cdef Py_ssize_t token, size = len(self.kinds)
+        cdef size_t entry, start
+        self.entries.resize(size)
         for each in ids:
-            token = self.checked(each)
+            token = PyNumber_AsSsize_t(each, NULL)
+            if size <= token < padded_to:
+                continue
+            if not 0 <= token < size:
+                raise _outside(each, size)
             if _IS_SILENT[self.kinds[token]] and not special:
                 continue
             if not self.entries[token]:

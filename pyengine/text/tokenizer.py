@@ -83,9 +83,12 @@ class Tokenizer:
         """Encode a mix of ready tokens and of text in which no control token is looked for."""
         return self._encode(parts, self._late)
 
-    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
-        """The text of `ids`. Control tokens are left out, unless `special` asks for them."""
-        text = self._speller.joined(ids, special).decode(errors="replace")
+    def decode(self, ids: Iterable[int], *, special: bool = False, padded_to: int = 0) -> str:
+        """The text of `ids`. Control tokens are left out, unless `special` asks for them.
+
+        A model may have more ids than its tokenizer. Those below `padded_to` give no text.
+        """
+        text = self._speller.joined(ids, special, padded_to).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
 
     def token_bytes(self, token: int) -> bytes:

@@ -57,6 +57,16 @@ def test_an_id_outside_the_vocabulary_is_named(token):
         tokenizer.decode([token])
 
 
+def test_ids_that_pad_a_models_vocabulary_give_no_text():
+    tokenizer = tokenizer_of(byte_level_metadata())
+    ids = [tokenizer.size, *tokenizer.encode("one"), 299]
+    assert tokenizer.decode(ids, special=True, padded_to=300) == "one"
+    with pytest.raises(ValueError, match="token id 299 "):
+        tokenizer.decode(ids, padded_to=299)
+    with pytest.raises(TypeError, match="float"):
+        tokenizer.decode([1.0])
+
+
 def test_what_is_not_text_is_refused():
     tokenizer = tokenizer_of(byte_level_metadata())
     with pytest.raises(TypeError, match="bytes"):
