@@ -156,7 +156,8 @@ def tar_header(kind, size):
 )
 def test_a_tar_header_that_tarfile_would_dwell_on(opened, header):
     member = tarfile.TarInfo("empty").tobuf()
-    with pytest.raises(ModelFileError, match=r"damaged.*(header|offset)"):
+    # Newer Pythons themselves stop at a negative size.
+    with pytest.raises(ModelFileError, match=r"damaged.*(header|offset|break off at byte 512)"):
         opened(member + header + member + bytes(1024))
 
 
