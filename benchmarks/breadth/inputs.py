@@ -54,6 +54,6 @@ def sentences(bench: Bench, count: int, random: Random) -> list[str]:
     return [prose(random.randint(6, 14), random) for _ in range(count)]
 
 
-def messages(bench: Bench, count: int, random: Random) -> list[dict[str, str]]:
+def messages(bench: Bench, count: int, random: Random, words: int = 20) -> list[dict[str, str]]:
     roles = ["system", *["user", "assistant"] * count][:count]
-    return [{"role": role, "content": prose(20, random)} for role in roles]
+    return [{"role": role, "content": prose(words, random)} for role in roles]

@@ -65,7 +65,7 @@ CASES = [
     ),
     Case(
         "render",
-        counted("message", 2, 2000),
+        {"2 messages of 2 words": (2, 2), "2 messages": (2, 20), "2,000 messages": (2000, 20)},
         {
             OURS: lambda bench, messages: bench.model.render(messages),
             PEER: llama_render,
@@ -73,6 +73,6 @@ CASES = [
                 messages, add_generation_prompt=True
             ),
         },
-        inputs.messages,
+        lambda bench, size, random: inputs.messages(bench, size[0], random, words=size[1]),
     ),
 ]

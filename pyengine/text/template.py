@@ -31,6 +31,7 @@ class _Source:
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self.text, self._tokenizer = text, tokenizer
+        self.last_whole = ""  # the labelled chat that last lost no message
 
     @cached_property
     def render(self) -> Callable[[Mapping[str, Any]], str]:
@@ -143,13 +144,16 @@ class ChatTemplate:
         labelled = list(chat)
         for label, index in labels.items():
             labelled[index] = chat[index] | {"content": label}
-        text = self._run(source, {**variables, "messages": labelled})
-        if missing := labels.keys() - _LABELS.findall(text):
+        variables = {**variables, "messages": labelled}
+        if (shape := repr(variables)) == source.last_whole:
+            return
+        if missing := labels.keys() - _LABELS.findall(self._run(source, variables)):
             index = labels[min(missing)]
             raise ValueError(
                 f"the chat template has no place for messages[{index}], with the role "
                 f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
             )
+        source.last_whole = shape
 
     def _run(self, source: _Source, variables: Mapping[str, Any]) -> str:
         try:
