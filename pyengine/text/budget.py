@@ -63,6 +63,10 @@ class Budget:
     def written(self, value: Any) -> Any:
         return self.built(str(value))
 
+    def timed(self, value: Any) -> Any:
+        self.spend()
+        return value
+
     def steps(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             self.spend()

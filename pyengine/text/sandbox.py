@@ -25,6 +25,7 @@ _PLAIN_ATTRIBUTES: dict[type, set[str]] = {
     LoopContext: {"first", "last", "index", "index0"},
     str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip"},
 }
+_QUICK_TESTS = {"defined", "undefined", "none", "true", "false", "string", "mapping", "iterable"}
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -69,7 +70,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         filters: dict[str, Any] = {**self.filters, "tojson": _to_json}
         self.filters = {name: _guarded(name, function) for name, function in filters.items()}
-        for check in Budget.steps, Budget.written, Budget.built, Budget.added:
+        for check in Budget.steps, Budget.written, Budget.built, Budget.added, Budget.timed:
             self.filters[f"pyengine.{check.__name__}"] = _as_filter(check)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -131,7 +132,7 @@ def _listed(value: Any) -> Any:
 
 
 class _Bounding(NodeTransformer):
-    """Puts a check on each loop, each expression that builds a larger value, and held output.
+    """Puts a check on each loop, each expression that builds or searches a value, and held output.
 
     Output is `held` within a macro or the like. The rest goes straight to `render`'s own check.
     """
@@ -146,6 +147,8 @@ class _Bounding(NodeTransformer):
             node.nodes = [self._through("written", child) for child in node.nodes]
         elif _builds(node):
             return self._through("built", node)
+        elif _searches(node):
+            return self._through("timed", node)
         return node
 
     @staticmethod
@@ -169,6 +172,20 @@ def _builds(node: nodes.Node) -> bool:
     if isinstance(node, nodes.Tuple):
         return node.ctx == "load"
     return isinstance(node, nodes.Concat | nodes.List | nodes.Dict)
+
+
+def _searches(node: nodes.Node) -> bool:
+    """Whether an expression can take long over a large value, although its result is small."""
+    if isinstance(node, nodes.Compare):
+        return any(
+            each.op in ("in", "notin") or not isinstance(each.expr, nodes.Const)
+            for each in node.ops
+        )
+    if isinstance(node, nodes.Test):
+        return node.name not in _QUICK_TESTS
+    if isinstance(node, nodes.Getitem):
+        return not isinstance(node.arg, nodes.Const)  # a key is hashed
+    return isinstance(node, nodes.Sub)  # of two dicts' keys
 
 
 class _Generation(Extension):

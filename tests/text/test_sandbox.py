@@ -12,6 +12,13 @@ def repeated(start, step):
     )
 
 
+def unrolled(value, expression):
+    """Slow work in no loop, which builds nothing."""
+    return f"{{% set a = {value} %}}{{% set b = {value} %}}" + (
+        f"{{% if {expression} %}}{{% endif %}}" * 900
+    )
+
+
 LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
 RUNAWAYS = {
     "{{ ''.__class__.__mro__ }}": "__class__",
@@ -45,6 +52,10 @@ RUNAWAYS = {
     repeated("'a'", "n.x + n.x"): "characters",
     repeated("'a' * 999", "[n.x, n.x]"): "characters",
     repeated("3", "n.x * n.x"): "huge number",
+    unrolled("'a' * 10**7", "'ab' in a"): "seconds",
+    unrolled("'a' * 10**7", "a is lower"): "seconds",
+    unrolled("['a' * 10**7]", "a == b"): "seconds",
+    unrolled("{'a' * 10**7: 1}.items()", "a - b"): "seconds",
     "{{ 1 }}" * 20000: "longer than",
 }
 CHILD = """
