@@ -22,7 +22,8 @@ class Suspects:
 
     def __init__(self, controls: Collection[str], template: str) -> None:
         self.template = template
-        self.names = {name[1:-1] for name in controls if name[0] == "<" and name[-1] == ">"}
+        # What makes a control token of a template's own "<", as in `<{{ key }}>`.
+        self.names = {c[1:].partition(">")[0] for c in controls if c[0] == "<" and c[-1] == ">"}
         # Templates look for tags such as </think> in messages, so those are left whole.
         self.tags = set(_TAG.findall(template)).difference(controls)
         # A control token that starts like a word is broken only where it is spelled out.
@@ -46,8 +47,8 @@ class Quoting:
 
     def _quote(self, value: Any) -> Any:
         if isinstance(value, str):
-            if value in self._suspects.names:
-                value += self._needed_mark()
+            if (name := value.partition(">")[0]) in self._suspects.names:
+                value = name + self._needed_mark() + value[len(name) :]
             return self._suspects.pattern.sub(self._marked, value)
         if value is None or isinstance(value, (int, float)):
             return value

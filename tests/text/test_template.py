@@ -62,6 +62,7 @@ def test_control_tokens_stay_text_wherever_the_caller_puts_them(form):
         ("{{ messages[0].content | lower }}", ["<EOS>"], "<eos>"),
         ("<{{ messages[0].content }}>", ["|im_end|"], "<|im_end|>"),
         ("<{{ messages[0].content }}>", ["eos"], "<eos>"),
+        ("<{{ messages[0].content }}>", ["eos>one"], "<eos>one>"),
     ],
 )
 def test_a_template_cannot_be_made_to_assemble_a_control_token(source, contents, text):
