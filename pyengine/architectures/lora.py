@@ -17,6 +17,7 @@ from pyengine.architectures.settings import Settings
 from pyengine.architectures.tensors import reordered
 from pyengine.architectures.translation import is_irrelevant
 from pyengine.checkpoints import Checkpoint, Source, Tensor, open_checkpoint
+from pyengine.checkpoints.tensor import quietly
 from pyengine.errors import ModelFileError
 
 LoraSource: TypeAlias = Source | tuple[Source, float]
@@ -55,10 +56,11 @@ def load_adapter(lora: LoraSource, network: Network) -> dict[str, LowRank]:
                     (reordered(down, order), up) if order.axis else (down, reordered(up, order))
                 )
             strength = np.float32(scale * own_scale(down.shape[0]))
-            changes[name] = LowRank(
-                Tensor.from_array(f"{name}.lora_a", down.floats().copy()),
-                Tensor.from_array(f"{name}.lora_b", up.floats() * strength),
-            )
+            with quietly():
+                changes[name] = LowRank(
+                    Tensor.from_array(f"{name}.lora_a", down.floats().copy()),
+                    Tensor.from_array(f"{name}.lora_b", up.floats() * strength),
+                )
     return changes
 
 

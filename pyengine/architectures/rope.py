@@ -99,7 +99,7 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
 
 
 def _divisors(weights: Parameters, name: str, pairs: int) -> NDArray[np.float64]:
-    divisors = weights.floats(name, pairs).astype(np.float64)
-    if not (divisors > 0).all():
-        raise ModelFileError(f"The model's {name} holds factors that are not positive.")
-    return divisors
+    divisors = weights.floats(name, pairs)
+    if not (np.isfinite(divisors).all() and (divisors >= np.finfo(np.float32).tiny).all()):
+        raise ModelFileError(f"The model's {name} holds factors that are not positive numbers.")
+    return divisors.astype(np.float64)

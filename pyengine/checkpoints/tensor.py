@@ -18,6 +18,11 @@ MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one 
 _SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
 
 
+def quietly() -> np.errstate:
+    """Damaged weights become NaN or infinity, without NumPy's printed warning."""
+    return np.errstate(all="ignore")
+
+
 class Tensor:
     """`shape` values of type `dtype`, in NumPy's order of dimensions.
 
@@ -80,7 +85,8 @@ class Tensor:
         """The stored bytes: flat, contiguous, read-only and of no particular alignment."""
         data = None if self.mapped else self._loaded()
         if data is None:
-            flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
+            with quietly():
+                flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
             if flat.size != self.nbytes:
                 raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
             # Behind a memoryview, `data` is the base of all later views, which so keep it alive.
@@ -104,7 +110,8 @@ class Tensor:
         if self.dtype == "BF16":
             return np.asarray(np.left_shift(self.items(), 16, dtype=np.uint32)).view(np.float32)
         if not self.quantized:
-            return self.numpy().astype(np.float32, copy=False)
+            with quietly():
+                return self.numpy().astype(np.float32, copy=False)
         import gguf
 
         dtype, kind = DTYPES[self.dtype], gguf.GGMLQuantizationType[self.dtype]
@@ -114,7 +121,8 @@ class Tensor:
         try:
             for start in range(0, len(blocks), step):
                 slab = slice(start, start + step)
-                values[slab].reshape(-1)[:] = gguf.dequantize(blocks[slab].reshape(-1), kind)
+                with quietly():
+                    values[slab].reshape(-1)[:] = gguf.dequantize(blocks[slab].reshape(-1), kind)
         except NotImplementedError:
             raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.") from None
         return values.reshape(self.shape)

@@ -21,8 +21,8 @@ from support.variants import (
 )
 
 from pyengine.architectures import describe, families
-from pyengine.checkpoints import open_checkpoint
-from pyengine.errors import UnsupportedModelError
+from pyengine.checkpoints import Tensor, open_checkpoint
+from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.native import Plan
 
 
@@ -61,6 +61,16 @@ def test_nested_rope_settings_give_the_logits_of_flat_ones(scaling, tmp_path):
     nested = logits("nested", rope_theta=None, rope_parameters=scaling | {"rope_theta": 300.0})
     assert np.array_equal(nested, logits("flat", rope_theta=300.0, rope_scaling=scaling))
     assert not np.array_equal(nested, logits("plain"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bits", [0x7F800001, 0x7F800000, 0, 1], ids=["nan", "inf", "zero", "tiny"])
+def test_damaged_rope_factors_are_refused_without_a_warning(bits, tmp_path):
+    network = network_of(tiny_model("llama", tmp_path, rope_scaling=LLAMA3 | {ORIGINAL: 64}))
+    name = "rope_freqs.weight"
+    factors = np.full(network.tensors[name].shape, bits, np.uint32).view(np.float32)
+    with pytest.raises(ModelFileError, match="not positive numbers"):
+        network.with_tensors({name: Tensor.from_array(name, factors)}).forward()
 
 
 def test_weights_at_an_odd_address_give_the_same_logits(tmp_path):

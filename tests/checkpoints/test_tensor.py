@@ -82,3 +82,15 @@ def test_pieces_must_cover_a_tensor_exactly_once(corners):
     pieces = dict.fromkeys(corners, Tensor.from_array("t", np.ones(2, np.float32)))
     with pytest.raises(ModelFileError, match="pieces of tensor t"):
         tiled("t", "F32", (4,), pieces)
+
+
+@pytest.mark.filterwarnings("error")
+def test_damaged_values_are_passed_on_without_a_warning():
+    signalling = np.array([0x7F800001], np.uint32).view(np.float32)
+    infinite_scale = np.frombuffer(b"\0\x7c" + bytes(32), np.uint8)
+    for tensor in (
+        Tensor("computed", "F32", (1,), lambda: signalling + 1),
+        Tensor("quantized", "Q8_0", (32,), lambda: infinite_scale),
+        Tensor.from_array("wide", [1e300]),
+    ):
+        assert not np.isfinite(tensor.floats()).any()
