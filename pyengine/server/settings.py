@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-_NAME_OR_IPV6 = re.compile(r"[\w.-]*|[\da-f]*:[\da-f]*:[\w:.%]*", re.IGNORECASE)
+_NAME_OR_IPV6 = re.compile(r"[\w.-]*|[\da-f]*:[\da-f]*:[\w:.%-]*", re.IGNORECASE)
 _ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://[^/*\s]*")
 
 

@@ -16,7 +16,9 @@ def guarded(model):
 KEY = {"Authorization": "Bearer sécret".encode()}
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.invalid"])
+@pytest.mark.parametrize(
+    "host", ["0.0.0.0", "::", "", "192.0.2.1", "fe80::1%br-lan", "localhost.invalid"]
+)
 def test_other_addresses_need_a_key_or_consent(host):
     """Settings are plain data: making them binds nothing."""
     with pytest.raises(ValueError, match="--allow-anyone-without-key"):
