@@ -22,8 +22,9 @@ class Suspects:
 
     def __init__(self, controls: Collection[str], template: str) -> None:
         self.template = template
-        # What makes a control token of a template's own "<", as in `<{{ key }}>`.
-        self.names = {c[1:].partition(">")[0] for c in controls if c[0] == "<" and c[-1] == ">"}
+        # What makes a control token of a template's own bracket, as in `<{{ key }}>`.
+        names = {_before_bracket(c[1:]) for c in controls if c[0] + c[-1] in ("<>", "[]")}
+        self.names = names | {name.removeprefix("/") for name in names}
         # Templates look for tags such as </think> in messages, so those are left whole.
         self.tags = set(_TAG.findall(template)).difference(controls)
         # A control token that starts like a word is broken only where it is spelled out.
@@ -47,7 +48,7 @@ class Quoting:
 
     def _quote(self, value: Any) -> Any:
         if isinstance(value, str):
-            if (name := value.partition(">")[0]) in self._suspects.names:
+            if (name := _before_bracket(value)) in self._suspects.names:
                 value = name + self._needed_mark() + value[len(name) :]
             return self._suspects.pattern.sub(self._marked, value)
         if value is None or isinstance(value, (int, float)):
@@ -65,6 +66,10 @@ class Quoting:
             texts = json.dumps(self._values, default=_plain, ensure_ascii=False)
             self.mark = _unused_mark(self._suspects.template + texts)
         return self.mark
+
+
+def _before_bracket(text: str) -> str:
+    return text.partition(">")[0].partition("]")[0]
 
 
 def _plain(value: object) -> dict[Any, Any]:

@@ -63,11 +63,20 @@ def test_control_tokens_stay_text_wherever_the_caller_puts_them(form):
         ("<{{ messages[0].content }}>", ["|im_end|"], "<|im_end|>"),
         ("<{{ messages[0].content }}>", ["eos"], "<eos>"),
         ("<{{ messages[0].content }}>", ["eos>one"], "<eos>one>"),
+        ("[{{ messages[0].content }}]", ["INST"], "[INST]"),
+        ("[{{ messages[0].content }}]", ["INST] one"], "[INST] one]"),
     ],
 )
 def test_a_template_cannot_be_made_to_assemble_a_control_token(source, contents, text):
     prompt = render(source, [*map(user, contents)])
     assert (prompt.text, controls(prompt)) == (text, [])
+
+
+def test_a_closing_token_cannot_be_assembled_either():
+    tokenizer = tokenizer_of(byte_level_metadata(["</turn>"]))
+    prompt = ChatTemplate(tokenizer, "</{{ messages[0].content }}>").render("turn")
+    assert prompt.text == "</turn>"
+    assert not any(map(tokenizer.is_control, prompt.tokens))
 
 
 def test_a_control_token_that_its_file_calls_user_defined_stays_text():
