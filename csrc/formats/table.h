@@ -2,9 +2,8 @@
 #pragma once
 
 #include "../kernels/matmul.h"
-#include "f32.h"
+#include "floats.h"
 #include "grids.h"
-#include "halves.h"
 #include "k_quants.h"
 #include "levels.h"
 #include "ternary.h"

@@ -1,10 +1,12 @@
 // What an unpacker yields: some columns of LANES rows, with one row in each lane.
 //
-// `accumulate` is the whole arithmetic of a matmul. A tile of any size runs these operations in
+// `accumulate` is the whole arithmetic of integers. A tile of any size runs these operations in
 // this order for each row and token, which is why batching cannot change a result.
 #pragma once
 
 #include "quantize.h"
+
+using StripSums = Floats[TILE_GROUPS];  // of one token
 
 // weight = scale * (code - ZERO) - offset, with SCALES scales (and offsets) for 32 columns.
 template <int LARGEST, int ZERO, int SCALES = 1, bool OFFSETS = false>
@@ -99,34 +101,18 @@ struct ShortBlock {
 };
 #endif
 
-template <int COUNT>
-struct FloatColumns {
-    struct Input {
-        float values[COUNT];
-    };
+// Its arithmetic is in float_sums.h.
+struct FloatBlock {
     static constexpr const char *ROUNDING = "";
-    static constexpr int COLUMNS = COUNT, PANEL_KB = 32;
+    static constexpr int COLUMNS = 16;
+    static constexpr int PANEL_KB = TILE_GROUPS * LANES;  // 256 columns; inputs need room too
+    struct Input {
+        float values[COLUMNS];
+    };
 
     Floats columns[COLUMNS];
 
     INLINE float first_row(int column) const { return columns[column][0]; }
-};
-
-struct FloatBlock : FloatColumns<8> {
-    // Each block is summed apart, so that one token is not one long chain of dependent additions.
-    template <int GROUPS, int TOKENS>
-    static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const FloatBlock *blocks,
-                                  const Input *const (&inputs)[TOKENS]) {
-        Floats products[GROUPS][TOKENS];
-        UNROLLED_FOR (int column = 0; column < COLUMNS; column++)
-            UNROLLED_FOR (int t = 0; t < TOKENS; t++)
-                UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
-                    Floats weights = blocks[g].columns[column], &product = products[g][t];
-                    Floats input = splat(inputs[t]->values[column]);
-                    product = column ? multiply_add(weights, input, product) : weights * input;
-                    if (column == COLUMNS - 1) sums[g][t] += product;
-                }
-    }
 };
 
 // The compiler may assume nothing about the result.
@@ -200,3 +186,8 @@ struct Format {
     static constexpr int VALUES = STORED_VALUES, BYTES = STORED_BYTES;
     static constexpr bool OUTRUNS_MEMORY = false;  // it takes almost no unpacking
 };
+
+// As many whole stored blocks as a panel holds.
+template <class Format, class Block = typename Format::Block>
+constexpr int PANEL_COLUMNS = Block::PANEL_KB * 1024 / (TILE_GROUPS * sizeof(Block)) *
+                              Block::COLUMNS / Format::VALUES * Format::VALUES;

@@ -2,18 +2,13 @@
 #pragma once
 
 #include "blocks.h"
+#include "float_sums.h"
 #include "prefetch.h"
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
 // A panel leaves room in the first-level cache for the rest. Wide blocks get the most, or their
 // tiles would be too short to pay for their start.
-constexpr int PANEL_BYTES = FloatBlock::PANEL_KB * 1024;
-
-template <class Format, class Block = typename Format::Block>
-constexpr int PANEL_COLUMNS = Block::PANEL_KB * 1024 / (TILE_GROUPS * sizeof(Block)) *
-                              Block::COLUMNS / Format::VALUES * Format::VALUES;
-
-using StripSums = Floats[TILE_GROUPS];  // of one token
+constexpr int PANEL_BYTES = 32 * 1024;
 
 size_t multiply_scratch_bytes(int tokens) { return PANEL_BYTES + tokens * sizeof(StripSums); }
 
@@ -68,7 +63,7 @@ INLINE void multiply_tile(const Block *panel, int blocks,
         UNROLLED_FOR (int g = 0; g < TILE_GROUPS; g++) sums[t][g] = tile[g][t];
 }
 
-template <class Block, int TOKENS = TILE_TOKENS>
+template <class Block, int TOKENS = IS_FLOAT<Block> ? FLOAT_TILE_TOKENS : TILE_TOKENS>
 void multiply_panel(const Block *panel, int first, int blocks, const void *const *inputs,
                     StripSums *sums, int tokens, Lookahead &lookahead) {
     using Input = typename Block::Input;
@@ -90,6 +85,7 @@ template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
+    static_assert(Block::PANEL_KB * 1024 <= PANEL_BYTES);
     Block *panel = (Block *)scratch;
     size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
     Lookahead lookahead(upcoming, (LANES * product.row_bytes + work - 1) / work);
@@ -142,6 +138,9 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
         }
         if (product.tokens > 1)
             multiply_through_panel<Format>(product, groups, upcoming, scratch, sums);
+        else if constexpr (IS_FLOAT<typename Format::Block>)
+            for (int g = 0; g < TILE_GROUPS; g++)
+                sums[0][g] = multiply_along_rows<Format>(groups[g], product);
         else
             for (int g = 0; g < TILE_GROUPS; g++) {
                 const uint8_t *next = g + 1 < TILE_GROUPS ? groups[g + 1].first : upcoming;

@@ -22,6 +22,11 @@ INLINE void prefetch_line(uintptr_t &address, int step = CACHE_LINE) {
     address += step;
 }
 
+// One line of it: its address is then translated before the stream stalls on it.
+INLINE void prefetch_later_page(uintptr_t address) {
+    __builtin_prefetch((void *)((address / PAGE_BYTES + 4) * PAGE_BYTES + PAGE_BYTES / 2), 0, 1);
+}
+
 // Prefetches the next rows while these are read: each line once, in address order, because the
 // CPU's own prefetcher reaches full speed only on a single stream.
 struct Lookahead {
@@ -33,8 +38,7 @@ struct Lookahead {
 
     template <int PAUSE = 0>
     INLINE void advance(int work) {
-        // A line of a later page: its address is then translated before the stream stalls on it.
-        __builtin_prefetch((void *)((next / PAGE_BYTES + 4) * PAGE_BYTES + PAGE_BYTES / 2), 0, 1);
+        prefetch_later_page(next);
         for (due += work * rate; next < due;) prefetch_line<PAUSE>(next);
     }
 };

@@ -14,6 +14,8 @@ INLINE Floats from_halves(Words words) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(words)));
 }
 
+INLINE Words load_shorts(const uint16_t *from) { return (Words)vmovl_u16(vld1_u16(from)); }
+
 INLINE Floats load_halves(const uint16_t *from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }

@@ -14,6 +14,10 @@ INLINE Floats from_halves(Words words) {
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)words));
 }
 
+INLINE Words load_shorts(const uint16_t *from) {
+    return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
+}
+
 INLINE Floats load_halves(const uint16_t *from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 INLINE void store_halves(uint16_t *to, Floats values) {

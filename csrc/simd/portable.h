@@ -4,6 +4,10 @@
 constexpr int LANES = 4;
 #include "vectors.h"
 
+INLINE Words load_shorts(const uint16_t *from) {
+    return __builtin_convertvector(load<Vector<uint16_t>>(from), Words);
+}
+
 #include "soft_halves.h"
 
 constexpr int TILE_GROUPS = 2, TILE_TOKENS = 2;

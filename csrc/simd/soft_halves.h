@@ -10,9 +10,7 @@ INLINE Floats from_halves(Words words) {
     return (Floats)(sign | ((Ints)magnitude >= (31 << 23) ? value | 0x7f800000 : value));
 }
 
-INLINE Floats load_halves(const uint16_t *from) {
-    return from_halves(__builtin_convertvector(load<Vector<uint16_t>>(from), Words));
-}
+INLINE Floats load_halves(const uint16_t *from) { return from_halves(load_shorts(from)); }
 
 INLINE void store_halves(uint16_t *to, Floats values) {
     Ints magnitude = (Ints)values & 0x7fffffff;

@@ -4,6 +4,10 @@
 constexpr int LANES = 4;
 #include "vectors.h"
 
+INLINE Words load_shorts(const uint16_t *from) {
+    return (Words)_mm_unpacklo_epi16(_mm_loadl_epi64((const __m128i *)from), __m128i{});
+}
+
 #include "soft_halves.h"
 
 // Instructions overwrite an operand, so with 16 registers any larger tile spills.

@@ -3,7 +3,7 @@
 // A target's header sets LANES, includes this file, and adds:
 //   TILE_GROUPS, TILE_TOKENS   a matmul tile: groups of LANES rows, by tokens
 //   TILE_QUERIES, TILE_VECTORS an attention tile
-//   multiply_add, from_halves, load_halves, store_halves, load_bytes, store_bytes
+//   multiply_add, from_halves, load_halves, store_halves, load_shorts, load_bytes, store_bytes
 //   pick_bytes                 within each 16 bytes
 //   load_quarters              if LANES > 4: sixteen bytes from each of several addresses
 //   load_quarter_pairs         if LANES > 8: those, and the next sixteen

@@ -14,6 +14,10 @@ INLINE Floats from_halves(Words words) {
     return _mm256_cvtph_ps(_mm256_castsi256_si128(packed));
 }
 
+INLINE Words load_shorts(const uint16_t *from) {
+    return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+}
+
 INLINE Floats load_halves(const uint16_t *from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 INLINE void store_halves(uint16_t *to, Floats values) {

@@ -32,5 +32,6 @@ inline uint16_t narrow(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAR
 #define _mm512_cvtepi32_epi16(a) emulated::each<__m256i>(a, emulated::cast<int32_t, int16_t>)
 #define _mm512_cvtepi32_epi8(a) emulated::each<__m128i>(a, emulated::cast<int32_t, int8_t>)
 #define _mm512_cvtepi8_epi32(a) emulated::each<__m512i>(a, emulated::cast<int8_t, int32_t>)
+#define _mm512_cvtepu16_epi32(a) emulated::each<__m512i>(a, emulated::cast<uint16_t, int32_t>)
 #define _mm512_cvtph_ps(a) emulated::each<__m512>(a, emulated::widen)
 #define _mm512_cvtps_ph(a, rounding) emulated::each<__m256i>(a, emulated::narrow)

@@ -2,27 +2,35 @@
 
 #include "bits.h"
 
-// Sixteen values at a time, of which `Type::widen(pairs, i)` gives each.
-template <class Type>
-struct HalfFormat : Format<16, 32, FloatBlock> {
+// A type gives `read`, the next LANES values of one row, and `widen`, value i of unpacked words.
+template <class Type, int BYTES_EACH>
+struct FloatFormat : Format<16, 16 * BYTES_EACH, FloatBlock> {
     UNPACK {
-        auto pairs = rows.at<8>(0);
-        UNROLLED_FOR (int first = 0; first < 16; first += Block::COLUMNS) {
-            Block block;
-            UNROLLED_FOR (int i = 0; i < Block::COLUMNS; i++)
-                block.columns[i] = Type::widen(pairs.words, first + i);
-            emit(block);
-        }
+        FloatBlock block;
+        auto words = rows.at<4 * BYTES_EACH>(0);
+        UNROLLED_FOR (int i = 0; i < 16; i++) block.columns[i] = Type::widen(words.words, i);
+        emit(block);
     }
 };
 
-struct F16 : HalfFormat<F16> {
+struct F32 : FloatFormat<F32, 4> {
+    static constexpr bool OUTRUNS_MEMORY = true;
+
+    static INLINE Floats read(const uint8_t *from) { return load<Floats>(from); }
+    static INLINE Floats widen(const Words *values, int i) { return (Floats)values[i]; }
+};
+
+struct F16 : FloatFormat<F16, 2> {
+    static INLINE Floats read(const uint8_t *from) { return load_halves((const uint16_t *)from); }
     static INLINE Floats widen(const Words *pairs, int i) {
         return from_halves(pairs[i / 2] >> i % 2 * 16);
     }
 };
 
-struct BF16 : HalfFormat<BF16> {
+struct BF16 : FloatFormat<BF16, 2> {
+    static INLINE Floats read(const uint8_t *from) {
+        return (Floats)(load_shorts((const uint16_t *)from) << 16);
+    }
     static INLINE Floats widen(const Words *pairs, int i) {
         return (Floats)(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
     }
