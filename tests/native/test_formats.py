@@ -98,8 +98,9 @@ def test_extreme_codes_do_not_saturate(dtype, target, random):
 
 @every_type
 def test_batching_and_threads_change_no_bit(dtype, target, random):
-    matrix, _ = random_matrix(random, dtype, 83, 1280)
-    inputs = random.standard_normal((29, 1280), np.float32)
+    columns = 1328 if dtype in FLOAT_TYPES else 1280  # floats are summed by panel: end within one
+    matrix, _ = random_matrix(random, dtype, 83, columns)
+    inputs = random.standard_normal((29, columns), np.float32)
     alone = product(matrix, inputs, target=target, chunk=1)
     for chunk, threads in [(2, 1), (9, 1), (10, 2), (11, 1), (29, 3)]:
         batched = product(matrix, inputs, target=target, chunk=chunk, threads=threads)
