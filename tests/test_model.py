@@ -319,6 +319,8 @@ def test_score_wants_a_loaded_model_to_compare_with(model, folder):
         model.score([1, 2, 3], against=str(folder))
 
 
-def test_an_empty_tokenizer_path_is_not_ignored(folder):
+def test_an_empty_tokenizer_path_is_not_ignored(folder, tmp_path):
     with pytest.raises(ValueError, match="empty"):
         load(folder, tokenizer="")
+    with pytest.raises(ValueError, match="empty"):
+        pyengine.convert(folder, tmp_path / "out.gguf", tokenizer="")

@@ -42,7 +42,7 @@ def added_tokens(vocabulary: Vocabulary) -> list[Json]:
             "lstrip": token in vocabulary.strips_left,
             "rstrip": token in vocabulary.strips_right,
             "single_word": token in vocabulary.single_words,
-            "normalized": False,
+            "normalized": token in vocabulary.normalized,
         }
         for token in sorted(vocabulary.ids_of(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
     ]

@@ -55,9 +55,10 @@ def convert(
         elif file is not None or revision is not None:
             raise ValueError("`file` and `revision` do not apply to a checkpoint that is open.")
         checkpoint = as_language_model(source)
+        vocabulary = checkpoint if tokenizer is None else tokenizer
         return save(
             describe(checkpoint, overrides=overrides, lora=lora),
-            load_tokenizer(tokenizer or checkpoint, eos=eos, model=checkpoint),
+            load_tokenizer(vocabulary, eos=eos, model=checkpoint),
             checkpoint,
             out,
             quantize=quantize,

@@ -52,3 +52,13 @@ def test_whole_word_tokens_and_unfused_unknowns_are_kept(tmp_path):
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3", "starcoder"])
 def test_real_vocabularies(name):
     assert_exported_alike(load_tokenizer(real.shared(f"tokenizer-vectors/ggml-vocab-{name}.gguf")))
+
+
+def test_a_token_that_is_found_after_the_normalizer_stays_so(tmp_path):
+    original = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0, "a": 1}, [], unk_token="?"))
+    original.normalizer = tokenizers.normalizers.NFKC()
+    original.add_tokens([tokenizers.AddedToken("zq", normalized=True)])
+    original.save(str(tmp_path / "tokenizer.json"))
+    description = tokenizer_description(load_tokenizer(tmp_path).vocabulary)
+    exported = tokenizers.Tokenizer.from_str(json.dumps(description))
+    assert exported.encode("aｚq").ids == original.encode("aｚq").ids == [1, 2]
