@@ -60,4 +60,6 @@ def either(*options: str) -> str:
 def refusal(message: str) -> ValueError:
     """llguidance's complaint on one line, without its listing of the grammar written here."""
     cause = re.split(r"\n +\d+ \| ", message)[0].split("failed to compile JSON schema: ")[-1]
+    if "coerce_one_of" in cause:  # a setting of llguidance's, which the caller cannot reach
+        cause = "the branches of a oneOf may overlap; use anyOf"
     return ValueError(f"the schema or tool cannot be enforced: {' '.join(cause.split()):.400}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from types import GenericAlias
-from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, cast, get_origin, get_type_hints
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,12 @@ def _check_biases(value: Any) -> dict[int, float]:
     return biases
 
 
+def _check_schema(value: Any) -> Any:
+    if get_origin(value):  # such as list[City] or typing.List[City]
+        return value
+    return _require(value, Mapping, type, re.Pattern, list, tuple, Grammar)
+
+
 def _check_tools(value: Any) -> tuple[Tool, ...]:
     return tuple(t if callable(t) else _require(t, Mapping) for t in _require(value, list, tuple))
 
@@ -165,9 +171,7 @@ class Options(TypedDict, total=False):
             object,
             "a JSON Schema as a dict, a pydantic model, a dataclass, a re.compile(pattern), "
             "a list of choices or a pyengine.Grammar(text)",
-            lambda value: _require(
-                value, Mapping, type, GenericAlias, re.Pattern, list, tuple, Grammar
-            ),
+            _check_schema,
         ),
     ]
     tools: Annotated[

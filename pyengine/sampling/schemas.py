@@ -4,13 +4,12 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from types import GenericAlias
 from typing import Any, NamedTuple
 
 from pyengine.sampling.options import Grammar
 from pyengine.sampling.patterns import UNWRITABLE, terminal_of, within_json
 from pyengine.text.tools.json_schema import JsonSchema, keywords, subschemas
-from pyengine.text.tools.python_types import translate
+from pyengine.text.tools.python_types import is_annotation, translate
 
 ENFORCED = frozenset([
     "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf",
@@ -40,7 +39,7 @@ class Form(NamedTuple):
 def form_of(schema: Any) -> Form:
     if isinstance(schema, Mapping):
         return Form(f"start: {json_rule(prepared(schema))}", json.loads)
-    if isinstance(schema, type | GenericAlias):
+    if is_annotation(schema):
         typed = translate(schema)
         lark = f"start: {json_rule(prepared(typed.schema))}"
         return Form(lark, lambda text: typed.build(json.loads(text)))

@@ -3,6 +3,7 @@ import datetime
 import enum
 import json
 import re
+import typing
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NotRequired, TypedDict
 
@@ -10,6 +11,7 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import typing_extensions
 from support import real
 from support.grammars import VOCABULARY_SIZE, accepts, random_reply, tool_tokenizer
 from support.schemas import DIGIT, SCHEMAS, record, text
@@ -51,7 +53,7 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
         (text(format="postcode"), "postcode"),
         (text(pattern="(?=a)b"), "look-around"),
         ({"patternProperties": {"^a": DIGIT, "^(a)": text()}}, "patternProperties"),
-        ({"oneOf": [text(), text(maxLength=3)]}, "oneOf"),
+        ({"oneOf": [text(), text(maxLength=3)]}, "oneOf may overlap; use anyOf$"),
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
         ({"enum": [2**53 + 1]}, "enum"),
@@ -172,6 +174,64 @@ def test_every_walk_through_a_class_parses(cls, constrain, tokenizer):
         constraint = constrain(cls)
         reply = tokenizer.decode(random_reply(constraint, tokenizer, seed, limit=5000))
         assert isinstance(constraint.parse(reply), cls)
+
+
+@pytest.mark.parametrize("base", [TypedDict, typing_extensions.TypedDict])
+def test_a_typed_dict_with_quoted_annotations_keeps_its_marks(base, constrain, tokenizer):
+    class Lax(base, total=False):
+        a: "Annotated[typing.Required[int], 'Some']"
+        b: "int"
+
+    class Full(base):
+        a: "int"
+        b: "NotRequired[int]"
+
+    for cls in Lax, Full:
+        assert accepts(constrain(cls), tokenizer, '{"a": 1}')
+        assert not accepts(constrain(cls), tokenizer, '{"b": 1}')
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def test_a_union_needs_its_tag_even_if_that_has_a_default(constrain, tokenizer):
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+    reply = '{"pet": {"kind": "dog"}}'
+    assert accepts(constrain(Home), tokenizer, reply)
+    assert constrain(Home).parse(reply) == Home(pet=Dog())
+    for other in '{"pet": {}}', '{"pet": {"kind": "dog"}, "more": 1}':
+        assert not accepts(constrain(Home), tokenizer, other)
+
+
+Item = typing.TypeVar("Item")
+
+
+class Page(pydantic.BaseModel, typing.Generic[Item]):
+    item: Item
+
+
+@dataclass
+class Größe:
+    item: "Größe | None"
+
+
+@pytest.mark.parametrize(
+    ("cls", "reply", "value"),
+    [
+        (Page[Cat], '{"item": {}}', Page[Cat](item=Cat())),
+        (Größe, '{"item": {"item": null}}', Größe(Größe(None))),
+    ],
+)
+def test_a_class_may_have_any_name(cls, reply, value, constrain, tokenizer):
+    assert accepts(constrain(cls), tokenizer, reply)
+    assert constrain(cls).parse(reply) == value
 
 
 def test_an_annotation_that_would_be_ignored_is_refused(constrain):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import typing
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -68,6 +69,19 @@ def test_a_list_of_dataclasses_is_a_schema(model):
     brief = dict.fromkeys(model.tokenize(",", add_special=False), -100)
     reply = model.chat("Which?", schema=list[Lamp], logit_bias=never_empty | brief, seed=0)
     assert reply.parsed == [Lamp(True)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (typing.Tuple[bool], [(True,), (False,)]),  # noqa: UP006
+        (Literal["a", 2], ["a", 2]),
+        (bool | None, [True, False, None]),
+    ],
+)
+def test_a_type_is_a_schema_in_any_spelling(model, schema, values):
+    reply = model.chat("Hi", schema=schema)
+    assert reply.finish_reason == "stop" and reply.parsed in values
 
 
 def test_a_schema_applies_after_the_reasoning(tmp_path):

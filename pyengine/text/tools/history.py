@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from pyengine.text.tools.calls import CALL_ID
@@ -24,6 +25,13 @@ Once you have its result, answer the user in plain words."""
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def refuse_older_calls(messages: list[Message]) -> None:
+    """No template reads `function_call`. llama-cpp-python repeats a call there."""
+    for index, message in enumerate(messages):
+        if message.get("function_call") and "tool_calls" not in message:
+            raise ValueError(f"messages[{index}] has the older function_call; use tool_calls")
 
 
 def with_definitions(messages: list[Message], tools: Sequence[Tool], system: bool) -> list[Message]:
@@ -75,6 +83,25 @@ def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str,
 
 def _python(value: Any) -> str:
     return repr(value) if isinstance(value, bool | None) else _json(value)
+
+
+def with_results_matched(messages: list[Message]) -> list[Message]:
+    """OpenAI's protocol ties a result to its call by an id; templates, by its place or name."""
+    matched: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = matched[-1].get("tool_calls", []) if are_results and matched else []
+        matched += _answering(calls, list(run))
+    return matched
+
+
+def _answering(calls: Sequence[Message], results: list[Message]) -> list[Message]:
+    """The results named, and in the order of the calls, unless their ids leave that in doubt."""
+    places = {str(call.get("id")): place for place, call in enumerate(calls)}
+    found = [places.get(str(result.get("tool_call_id")), -1) for result in results]
+    if -1 in found or len(places) < len(calls):
+        return results
+    ordered = sorted(zip(found, results, strict=True), key=lambda pair: pair[0])
+    return [{"name": calls[place]["function"]["name"]} | result for place, result in ordered]
 
 
 def with_results_as_text(messages: list[Message]) -> list[Message]:

@@ -5,13 +5,14 @@ import datetime
 import enum
 import inspect
 import json
+import re
 import types
 import typing
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
-from pyengine.text.tools.json_schema import JsonSchema
+from pyengine.text.tools.json_schema import JsonSchema, choices, subschemas
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _FORMATS: dict[type, tuple[str, Callable[[str], Any]]] = {
@@ -20,6 +21,9 @@ _FORMATS: dict[type, tuple[str, Callable[[str], Any]]] = {
     datetime.time: ("time", lambda text: datetime.time.fromisoformat(text.upper())),
     uuid.UUID: ("uuid", uuid.UUID),
 }
+_HOW_TO_CONSTRAIN = (
+    "annotate with a description or a dict of JSON Schema keywords, or use a pydantic model"
+)
 
 
 class Typed(NamedTuple):
@@ -30,6 +34,10 @@ class Typed(NamedTuple):
 
     schema: JsonSchema
     build: Callable[[Any], Any]
+
+
+def is_annotation(value: Any) -> bool:
+    return isinstance(value, type) or get_origin(value) is not None
 
 
 def translate(annotation: Any) -> Typed:
@@ -94,7 +102,7 @@ class _Translator:
         return self._class(hint)
 
     def call_of(self, function: Callable[..., Any]) -> Typed:
-        hints = typing.get_type_hints(function, include_extras=True)
+        hints = _hints(function)
         required = []
         parameters = inspect.signature(function).parameters
         for name, parameter in parameters.items():
@@ -104,6 +112,11 @@ class _Translator:
                     f"the parameter {name!r} of {function.__name__} needs a type annotation, "
                     "and must be one that a keyword can set"
                 )
+            if type(parameter.default).__name__ == "FieldInfo":
+                raise TypeError(
+                    f"pydantic's Field cannot be enforced as the default of {name!r} in "
+                    f"{function.__name__}: {_HOW_TO_CONSTRAIN}"
+                )
             if parameter.default is parameter.empty:
                 required.append(name)
         return self._object({name: hints[name] for name in parameters}, required, function)
@@ -112,10 +125,7 @@ class _Translator:
         schema, build = self.translate(hint)
         for note in notes:
             if not isinstance(note, str | Mapping):
-                raise TypeError(
-                    f"{note!r:.60} cannot be enforced: annotate with a description or a dict of "
-                    "JSON Schema keywords, or use a pydantic model"
-                )
+                raise TypeError(f"{note!r:.60} cannot be enforced: {_HOW_TO_CONSTRAIN}")
             schema = schema | ({"description": note} if isinstance(note, str) else dict(note))
         return Typed(schema, build)
 
@@ -125,7 +135,7 @@ class _Translator:
             return _one_of([member.value for member in members], members)
         if hasattr(cls, "__pydantic_core_schema__"):
             return self._pydantic(cls)
-        if not (dataclasses.is_dataclass(cls) or typing.is_typeddict(cls)):
+        if not (dataclasses.is_dataclass(cls) or _is_typed_dict(cls)):
             raise TypeError(
                 f"the type {cls!r:.60} has no JSON Schema here; use a dataclass, a pydantic "
                 "model, an Enum, a Literal, a list, a dict with str keys, a union or a scalar"
@@ -134,12 +144,13 @@ class _Translator:
 
     def _record(self, cls: Any) -> Typed:
         if cls in self._under_way:
-            name = self._names.setdefault(cls, f"{cls.__name__}{len(self._names)}")
+            name = self._names.setdefault(cls, f"{_plain_name(cls)}{len(self._names)}")
             return Typed({"$ref": f"#/$defs/{name}"}, lambda v: self._records[cls].build(v))
         self._under_way.add(cls)
-        if typing.is_typeddict(cls):
-            hints = typing.get_type_hints(cls, include_extras=True)
-            typed = self._object(hints, [key for key in hints if key in cls.__required_keys__], cls)
+        if _is_typed_dict(cls):
+            hints = _hints(cls)
+            required = [key for key in hints if _required(hints[key], key in cls.__required_keys__)]
+            typed = self._object(hints, required, cls)
         else:
             typed = self.call_of(cls)
         self._under_way.remove(cls)
@@ -166,10 +177,50 @@ class _Translator:
         from pydantic import TypeAdapter  # the caller's own dependency
 
         adapter: TypeAdapter[Any] = TypeAdapter(cls)
-        scope = f"{cls.__name__}{len(self._definitions)}."  # two models may share a name
+        scope = f"{_plain_name(cls)}{len(self._definitions)}."  # two models may share a name
         schema = adapter.json_schema(ref_template=f"#/$defs/{scope}{{model}}")
+        _require_tags(list(subschemas(schema)))
         self._definitions |= {scope + name: s for name, s in schema.pop("$defs", {}).items()}
         return Typed(schema, lambda value: adapter.validate_json(json.dumps(value)))
+
+
+def _hints(owner: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(owner, include_extras=True)
+    except NameError as error:
+        raise TypeError(
+            f"an annotation of {owner.__name__} cannot be read: {error}. "
+            "Define or import it at the top level of that module"
+        ) from None
+
+
+def _is_typed_dict(cls: Any) -> bool:
+    return hasattr(cls, "__required_keys__")  # typing.is_typeddict misses typing_extensions' own
+
+
+def _required(hint: Any, by_default: bool) -> bool:
+    """`__required_keys__` overlooks these marks where annotations are strings."""
+    origin = get_origin(get_args(hint)[0] if get_origin(hint) is Annotated else hint)
+    return origin is typing.Required or (by_default and origin is not typing.NotRequired)
+
+
+def _plain_name(cls: type) -> str:
+    """A `$ref` is a URL, which cannot hold a name such as Page[Item] or Größe."""
+    return re.sub(r"\W", "_", cls.__name__, flags=re.ASCII)
+
+
+def _require_tags(parts: list[JsonSchema]) -> None:
+    """pydantic needs a union's tag even if it has a default. With it, no branches overlap."""
+    tags = []
+    for part in parts:
+        match part:
+            case {"discriminator": {"propertyName": tag}, "oneOf": _}:
+                tags.append(tag)
+                part["anyOf"] = part.pop("oneOf")
+    for part in parts:
+        for name, field in part.get("properties", {}).items():
+            if name in tags and choices(field) and name not in part.get("required", ()):
+                part.setdefault("required", []).append(name)
 
 
 def _one_of(values: list[Any], meanings: Sequence[Any]) -> Typed:

@@ -51,10 +51,12 @@ class ToolUse:
     ) -> Prompt:
         """As `ChatTemplate.render`, but no definition, call or result can be left out."""
         turns = checked_messages(messages)
+        history.refuse_older_calls(turns)
         definitions, stand_ins = None, {}
         if self.tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             support = support_of(self._template)
             turns = [turn | {"content": turn["content"] or ""} for turn in turns]
+            turns = history.with_results_matched(turns)
             if not support.calls:
                 stand_ins = {os.urandom(16).hex(): marker for marker in support.syntax.markers}
                 turns = [history.with_calls_as_text(t, support.syntax, stand_ins) for t in turns]

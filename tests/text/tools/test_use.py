@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 from support.grammars import (
     TEMPLATES,
@@ -103,6 +104,50 @@ def test_definitions_calls_and_results_reach_the_prompt(family, use):
     assert all(part in text for part in ["Book a stay.", "Oslo", "confirmed-41", "Thanks."])
     without_tools = use(family, []).render(messages).text
     assert "Oslo" in without_tools and "confirmed-41" in without_tools
+
+
+@families
+def test_results_may_come_in_any_order(family, use):
+    messages = history(*(ToolCall(city, "book", {"city": city}) for city in ("Oslo", "Lima")))
+    messages[2]["content"] = "full"
+    assert use(family).render([*messages[:2], *messages[:1:-1]]) == use(family).render(messages)
+
+
+@pytest.mark.parametrize("ids", [("b", None), ("c", "a"), (None, None)])
+def test_results_with_doubtful_ids_keep_their_order(ids, use):
+    messages = history(*(ToolCall(id, "book_nothing", {}) for id in "ab"))[:2]
+    for id, content in zip(ids, ["first", "second"], strict=True):
+        messages.append({"role": "tool", "tool_call_id": id, "content": content})
+    text = use("hermes").render(messages).text
+    assert text.index("first") < text.index("second")
+
+
+def test_the_older_function_call_is_refused_where_it_would_be_lost(use):
+    messages = history(ToolCall("1", "book_nothing", {}))
+    messages[1] |= {"content": "", "function_call": messages[1]["tool_calls"][0]["function"]}
+    assert "book_nothing" in use("hermes", []).render(messages).text
+    del messages[1]["tool_calls"]
+    with pytest.raises(ValueError, match=r"messages\[1\].*function_call"):
+        use("hermes", []).render(messages)
+
+
+def test_a_template_gets_the_name_of_the_tool_that_a_result_is_from(tokenizer):
+    source = TEMPLATES["functiongemma"].replace("{{ m.content }}", "{{ m.name }}:{{ m.content }}")
+    messages = history(ToolCall("1", "book", {}), ToolCall("2", "book_nothing", {}), result="done")
+    text = ToolUse(ChatTemplate(tokenizer, source), TOOLS).render(messages).text
+    assert "\nbook:done" in text and "\nbook_nothing:done" in text
+
+
+@families
+def test_a_pydantic_model_is_a_tool_with_its_own_rules(family, use, grammars, tokenizer):
+    class Reserve(pydantic.BaseModel):
+        seats: int = pydantic.Field(le=4, alias="places", description="How many")
+
+    tools = use(family, [Reserve])
+    assert tools.tools[0].description == "" and "How many" in tools.render("Hi").text
+    for count in 4, 5:
+        text = as_written(tools, ToolCall("1", "Reserve", {"places": count}))
+        assert accepts(grammars.constraint(None, tools), tokenizer, text) == (count == 4)
 
 
 @families
@@ -231,10 +276,20 @@ def untyped(city):
     pass
 
 
+def with_field(nights: int = pydantic.Field(ge=1)):
+    pass
+
+
+def unimported(city: "Town"):  # noqa: F821
+    pass
+
+
 @pytest.mark.parametrize(
     ("tools", "choice", "named"),
     [
         ([untyped], "auto", "'city' of untyped"),
+        ([with_field], "auto", "Field.*'nights' in with_field"),
+        ([unimported], "auto", "unimported.*'Town'"),
         ([book, book], "auto", "book is defined twice"),
         ([book], "cook", "tool_choice.*cook"),
         ([{"type": "web_search"}], "auto", "web_search"),
