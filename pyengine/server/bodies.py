@@ -61,6 +61,11 @@ class GenerationBody(Body):
                     raise ApiError(400, f"{field} contradicts {name}", field)
             elif field in self.model_fields_set:
                 given.setdefault(name, None)
+        # A default must not make a sound request fail for a conflict.
+        if given.get("schema") is not None:
+            defaults = defaults | {"stop": None, "ignore_eos": None}
+        elif given.get("tools"):
+            defaults = defaults | {"ignore_eos": None}
         return defaults | given
 
     def with_effort(self, options: Json, effort: Literal["none"] | None) -> Json:

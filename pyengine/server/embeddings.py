@@ -33,8 +33,7 @@ async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
     vectors, tokens = [], 0
     for start in range(0, len(inputs), _BATCH):
         async with service.embedding_turns:
-            batch = inputs[start : start + _BATCH]
-            more, count = await asyncio.to_thread(_embed, service.model, batch, body)
+            more, count = await asyncio.to_thread(_embed, service.model, inputs, start, body)
         vectors += more
         tokens += count
     await exchange.send_json(
@@ -51,10 +50,16 @@ async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
 
 
 def _embed(
-    model: pyengine.Model, inputs: list[Any], body: EmbeddingBody
+    model: pyengine.Model, inputs: list[Any], start: int, body: EmbeddingBody
 ) -> tuple[list[object], int]:
-    """The vectors as they are sent, and how many tokens they stand for."""
-    ids = [model.tokenize(x, parse_special=False) if isinstance(x, str) else x for x in inputs]
+    """One batch's vectors as they are sent, and how many tokens they stand for."""
+    batch, context = inputs[start : start + _BATCH], model.info.context_length
+    ids = [model.tokenize(x, parse_special=False) if isinstance(x, str) else x for x in batch]
+    for index, length in enumerate(map(len, ids), start):
+        if length > context:
+            raise pyengine.ContextOverflowError(
+                f"input.{index} has {length} tokens; the context holds {context}. Shorten it."
+            )
     rows, tokens = model.embed(ids, pooling=body.pooling), sum(map(len, ids))
     if body.encoding_format == "base64":
         return [base64.b64encode(row.tobytes()).decode() for row in rows], tokens

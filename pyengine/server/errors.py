@@ -60,8 +60,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _invalid_body(error: ValidationError) -> ApiError:
-    # A union fails once for each of its members; the deepest failure is the one that was meant.
-    problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
+    # A union fails once for each of its members; the one that got furthest was meant.
+    problem = max(error.errors(include_url=False), key=lambda problem: _progress(problem["loc"]))
     path = [str(part) for part in problem["loc"]]
     path[1:] = [part for part in path[1:] if not _UNION_MEMBER.fullmatch(part)]
     message = problem["msg"]
@@ -70,3 +70,7 @@ def _invalid_body(error: ValidationError) -> ApiError:
     elif problem["type"] == "literal_error":
         message += f", not {problem['input']!r:.60}"
     return ApiError(400, f"{'.'.join(path) or 'body'}: {message}", path[0] if path else None)
+
+
+def _progress(path: tuple[int | str, ...]) -> tuple[int, list[int]]:
+    return len(path), [part for part in path if isinstance(part, int)]

@@ -127,13 +127,17 @@ class ResponseBody(GenerationBody):
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
         if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-        for item in self.input:
-            _add(messages, item)
-        return messages
+            messages.append({"role": "user", "content": self.input})
+        else:
+            for item in self.input:
+                _add(messages, item)
+        if not self.instructions:
+            return messages
+        first, *rest = messages
+        if first["role"] in ("system", "developer"):  # many templates have room for only one
+            return [first | {"content": f"{self.instructions}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": self.instructions}, *messages]
 
 
 def _add(messages: list[Json], item: Item) -> None:

@@ -60,6 +60,7 @@ def said(**fields):
         (TEXT, {"prompt": [-1]}, "-1"),
         (TEXT, {"prompt": [2**40]}, str(2**40)),
         (TEXT, {"prompt": []}, "prompt"),
+        (TEXT, {"prompt": ["a", "b", None]}, "prompt.2: Input should be a valid string"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"echo": True, "logprobs": 0}, "echo"),
@@ -113,6 +114,27 @@ def test_the_servers_defaults_yield_to_a_request(model):
     with serving(model, defaults={"max_tokens": 3, "ignore_eos": True, "overflow": "trim"}) as url:
         for path, body, tokens in [(TEXT, {"prompt": "hi"}, 3), (CHAT, VALID[CHAT], 2)]:
             assert fetch(url, path, body)[1]["usage"]["completion_tokens"] == tokens
+
+
+def test_defaults_that_conflict_with_a_requests_schema_or_tools_yield(model):
+    hello = {"messages": user("hi")}
+    with serving(model, defaults={"stop": ["e"], "ignore_eos": True}) as url:
+        [choice] = fetch(url, CHAT, hello | {"schema": ["yes"]})[1]["choices"]
+        assert choice["message"]["content"] == "yes"
+        assert fetch(url, CHAT, VALID[CHAT] | {"tools": [{"name": "f"}]})[0] == 200
+        assert fetch(url, CHAT, hello | {"schema": ["yes"], "stop": "e"})[0] == 400
+
+
+def test_instructions_share_one_message_with_a_leading_developer_message():
+    turns = [{"role": "developer", "content": "B"}, *user("hi")]
+    messages = ResponseBody(instructions="A", input=turns).messages()
+    assert messages == [{"role": "developer", "content": "A\n\nB"}, *user("hi")]
+
+
+def test_the_input_that_is_too_long_to_embed_is_named(url, model):
+    inputs = [[1]] * 20 + [[1] * (model.info.context_length + 1)]
+    error = fetch(url, EMBEDDINGS, {"input": inputs})[1]["error"]
+    assert error["code"] == "context_length_exceeded" and "input.20 has" in error["message"]
 
 
 def test_no_value_in_any_place_gives_a_500(url):
