@@ -23,7 +23,7 @@ FLAGS: dict[str, tuple[str, Any, str]] = {
     "revision": ("NAME", str, "a branch, tag or commit of a hub repository"),
     "tokenizer": ("SOURCE", str, "a path or hub id to take the tokenizer from"),
     "chat_template": ("FILE", values.read_text, "a Jinja template to use in place of the model's"),
-    "eos": ("TOKEN", values.token, "the id or spelling of the token that ends a reply"),
+    "eos": ("TOKEN", values.token, "the id or spelling of an end token; may be repeated"),
     "context_length": ("N", values.positive, "most tokens in a prompt and its reply together"),
     "threads": ("N", values.positive, "threads to compute with (default: the fast cores)"),
     "quantize": ("TYPE", str, "turn the weights into this type, such as Q8_0 or Q4_K_M"),
@@ -34,6 +34,7 @@ FLAGS: dict[str, tuple[str, Any, str]] = {
     "draft": ("MODEL", str, "a smaller model that drafts tokens for this one"),
     "overrides": ("JSON", values.json_value, "hyperparameters that the file lacks or has wrong"),
 }
+_WHEN_REPEATED: dict[str, Any] = {"eos": "append", "lora": values.Once, "overrides": values.Once}
 
 
 def add_model_flags(parser: ArgumentParser, names: Iterable[str] = FLAGS) -> None:
@@ -50,7 +51,10 @@ def add_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     for name in names:
         metavar, parse, summary = FLAGS[name]
         flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, metavar=metavar, type=values.explained(parse), help=summary)
+        action = _WHEN_REPEATED.get(name, "store")
+        group.add_argument(
+            flag, action=action, metavar=metavar, type=values.explained(parse), help=summary
+        )
 
 
 def keywords(args: Namespace, names: Iterable[str] = FLAGS) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def add_option_flags(parser: ArgumentParser) -> None:
         else:
             group.add_argument(
                 flag,
+                action=values.Once if option.kind is object else "store",
                 type=values.explained(partial(_parse, option)),
                 metavar="|".join(option.choices) or _METAVARS[option.kind],
                 help=described,

@@ -42,6 +42,7 @@ def _prompt(args: Namespace) -> str:
     if args.pipeline and args.prompt:  # mpiexec makes even a terminal a pipe, which never ends
         return " ".join(args.prompt)
     piped = values.read_text("-") if sys.stdin and not sys.stdin.isatty() else ""
-    if args.raw and not args.prompt:
+    words = [] if piped and args.prompt == ["-"] else args.prompt  # the usual name of the pipe
+    if args.raw and not words:
         return piped
-    return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(args.prompt)]))
+    return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(words)]))

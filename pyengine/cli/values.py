@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from argparse import ArgumentTypeError
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,10 @@ def json_value(text: str) -> Any:
     try:
         return json.loads(read_text(text[1:]) if text.startswith("@") else text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"expected JSON or @FILE: {error}") from None
+        if text.startswith("@"):
+            raise ValueError(f"{text[1:]} is not JSON: {error}") from None
+        advice = f"to read the file, write @{text}" if names_a_file(text) else error
+        raise ValueError(f"expected JSON or @FILE: {advice}") from None
 
 
 def positive(text: str) -> int:
@@ -68,3 +71,14 @@ def explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
             raise ArgumentTypeError(str(error)) from None
 
     return parse_flag
+
+
+class Once(Action):
+    """For a flag whose values one might expect to add up. argparse would keep only the last."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(args, self.dest) is not None:
+            raise ArgumentError(self, "may be given only once")
+        setattr(args, self.dest, value)

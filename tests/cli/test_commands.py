@@ -1,6 +1,7 @@
 """Each command's result, against the Python API's, and each kind of mistake."""
 
 import dataclasses
+import io
 import json
 import math
 import re
@@ -31,6 +32,20 @@ def test_run_prints_the_reply_and_keeps_statistics_apart(command, model):
     status, out, err = command("run", "--system", "Be brief.", *SHORT, "--top-k", 5, "Why", "so?")
     assert (status, out) == (0, reply.text + "\n")
     assert re.fullmatch(rf"prompt: {reply.usage.prompt_tokens} tokens.*reply: 12 tokens.*\n", err)
+
+
+def test_every_eos_flag_counts(command, model):
+    first = model.generate("Once", seed=1, max_tokens=1).tokens[0]
+    assert (
+        "reply: 0 tokens" in command("run", "--raw", *SHORT, "--eos", first, "--eos", 0, "Once")[2]
+    )
+
+
+def test_a_dash_names_the_pipe_and_is_no_part_of_the_prompt(command, monkeypatch):
+    expected = command("run", "-q", *SHORT, "Once")
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    monkeypatch.setattr("pyengine.cli.values.read_text", {"-": "Once\n"}.get)
+    assert command("run", "-q", *SHORT, "-") == expected
 
 
 def test_raw_skips_the_template(command, model):
@@ -174,6 +189,10 @@ def mistakes(folder, tmp_path_factory):
         ("run --temprature 1 hi", 2, "--temprature"),
         ("run --threads 0 hi", 2, "--threads"),
         ("run --schema { hi", 2, "--schema.* JSON"),
+        ("run --schema empty.txt hi", 2, "write @empty.txt"),
+        ("run --schema @empty.txt hi", 2, "empty.txt is not JSON"),
+        ("run --lora a.gguf --lora b.gguf hi", 2, "--lora.* only once"),
+        ("run --logit-bias {} --logit-bias {} hi", 2, "--logit-bias.* only once"),
         ("run --raw --system x hi", 2, "--raw"),
         ("run --quantize Q9 hi", 1, "Q9"),
         ("run --memory-limit lots hi", 1, "lots"),
