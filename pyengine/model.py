@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def load(
@@ -158,7 +159,8 @@ class Model:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a user's message, or a conversation of OpenAI-style messages."""
-        return self.chat_batch([messages], **options)[0]
+        calls = self._calls
+        return calls.replies([calls.chat(messages, calls.options(options, chat=True))])[0]
 
     def chat_stream(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """`chat`, read as it goes. Bad arguments raise here, and the work starts at once."""
@@ -171,11 +173,12 @@ class Model:
         """Answer many conversations together. Each reply is the one that `chat` would give."""
         calls = self._calls
         resolved = calls.options(options, chat=True)
-        return calls.replies([calls.chat(each, resolved) for each in _many(conversations)])
+        return calls.replies(_each(conversations, lambda each: calls.chat(each, resolved)))
 
     def generate(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Reply:
         """Continue text or token ids, with no chat template."""
-        return self.generate_batch([prompt], **options)[0]
+        calls = self._calls
+        return calls.replies([calls.completion(prompt, calls.options(options, chat=False))])[0]
 
     def generate_stream(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Stream:
         """`generate`, read as it goes. Bad arguments raise here, and the work starts at once."""
@@ -188,7 +191,7 @@ class Model:
         """Continue many prompts together. Each reply is the one that `generate` would give."""
         calls = self._calls
         resolved = calls.options(options, chat=False)
-        return calls.replies([calls.completion(each, resolved) for each in _many(prompts)])
+        return calls.replies(_each(prompts, lambda each: calls.completion(each, resolved)))
 
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = True
@@ -334,8 +337,15 @@ def _log_loaded(info: ModelInfo, blueprint: Blueprint, seconds: float) -> None:
         log.info("%s", note)
 
 
-def _many(items: Iterable[T]) -> Iterable[T]:
+def _each(items: Iterable[T], prepare: Callable[[T], R]) -> list[R]:
     if isinstance(items, str | Mapping):
         kind = type(items).__name__
         raise TypeError(f"A batch takes a list of prompts or conversations, not one {kind}.")
-    return items
+    prepared: list[R] = []
+    for item in items:
+        try:
+            prepared.append(prepare(item))
+        except Exception as error:
+            error.add_note(f"Raised for item {len(prepared)} of the batch.")
+            raise
+    return prepared

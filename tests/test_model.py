@@ -173,6 +173,12 @@ def test_a_batch_is_not_one_string(model):
         model.generate_batch("abc")
 
 
+@pytest.mark.parametrize("call", ["chat_batch", "generate_batch"])
+def test_a_batch_says_which_item_is_at_fault(model, call):
+    with pytest.raises(pyengine.ContextOverflowError, match="item 2 of the batch"):
+        getattr(model, call)(["a", "b", "c " * model.info.context_length, "d"])
+
+
 def test_an_empty_prompt_starts_from_bos(model):
     assert afresh(model, [0], **EXACT) == outcome(model.generate("", **EXACT))
 
