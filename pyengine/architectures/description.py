@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from pyengine.architectures import families
 from pyengine.architectures.lora import LoraSource, load_adapter
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
 from pyengine.architectures.translation import Translation
-from pyengine.checkpoints import Checkpoint, Tensor, as_language_model
+from pyengine.checkpoints import Checkpoint, as_language_model
 from pyengine.errors import ModelFileError
 
 SHORT_NAMES = {
@@ -21,6 +19,8 @@ SHORT_NAMES = {
     "rope_scale": "rope.scaling.factor",
     "sliding_window": "attention.sliding_window",
 }
+# These files have the usual tensors, but rotated: their inputs would have to be as well.
+GGUF_REFUSED: dict[str, list[object]] = {"prism.hadamard.version": []}
 # sentence-transformers' old flags and new names, and GGUF's numbers for them.
 HUB_POOLINGS = {"mean_tokens": 1, "mean": 1, "cls_token": 2, "cls": 2, "lasttoken": 3}
 
@@ -58,6 +58,7 @@ def describe(
 def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     if checkpoint.metadata.get("general.type") == "adapter":
         raise ModelFileError(f"{checkpoint.name} is an adapter. Pass it as `lora`, with its model.")
+    Settings(checkpoint.metadata).refuse(GGUF_REFUSED)
     architecture = checkpoint.metadata.get("general.architecture", "missing")
     corrections = _corrections(architecture, overrides)
     stated = _prefixed(architecture, corrections)
@@ -72,20 +73,14 @@ def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
 
 def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     architecture, hub, config = _text_model(checkpoint)
-    config.refuse(hub.refused)
     corrections = _corrections(architecture, overrides)
     base = Settings(corrections, overridden=corrections).number("rope.freq_base", 0)
-    keys = hub.settings(config)
-    keys |= hub.rope(config, keys["attention.key_length"], base) | _pooling(checkpoint)
+    keys, factors, promised = hub.translate(config, base)
+    keys |= _pooling(checkpoint)
 
-    tensors = hub.tensors(checkpoint.tensors)
-    for name in [key for key in keys if key.endswith(".weight")]:
-        tensors[name] = Tensor.from_array(name, keys.pop(name).astype(np.float32))
-    layers = range(keys["block_count"])
-    promised = {f"blk.{i}.{name}" for name in hub.promised(config) for i in layers}
-    if not hub.is_tied(config):
-        promised.add("output.weight")
-    elif "token_embd.weight" not in tensors and "output.weight" in tensors:  # either may be saved
+    tensors = hub.tensors(checkpoint.tensors) | factors
+    # Of a tied pair, either may have been saved.
+    if hub.is_tied(config) and "token_embd.weight" not in tensors and "output.weight" in tensors:
         tensors["token_embd.weight"] = tensors.pop("output.weight").renamed("token_embd.weight")
 
     return Network(
@@ -95,7 +90,7 @@ def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
         hub_order=True,
         assumed=checkpoint.assumed,
         overridden=frozenset(corrections),
-        promised=frozenset(promised),
+        promised=promised,
         spelling=hub.hub_name,
     )
 
@@ -111,7 +106,7 @@ def _text_model(checkpoint: Checkpoint) -> tuple[str, Translation, Settings]:
     known: list[str] = []
     for architecture, hub in families.translations():
         if model_type == hub.model_type:
-            return architecture, hub(), config.over(hub.defaults)
+            return architecture, hub(), hub().read(config.values)
         if model_type == hub.wrapper:
             outer = {key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")}
             text = dict(config.section("text_config"))

@@ -19,6 +19,11 @@ UNROTATED = 1e30  # GGUF's divisor for a pair that does not turn
 Scaling = Callable[[Settings, int], dict[str, Any]]
 
 
+def is_by_layer(config: Settings) -> bool:
+    stated = config.section("rope_scaling") | config.section("rope_parameters")
+    return FULL in stated or SLIDING in stated
+
+
 def parameters(config: Settings, layer_type: str = FULL) -> Settings:
     """Gather one layer type's parameters from the places where a config may state them."""
     scaling, stated = config.section("rope_scaling"), config.section("rope_parameters")
@@ -85,7 +90,8 @@ def _llama3(stated: Settings, size: int) -> dict[str, Any]:
 
 
 def _yarn(stated: Settings, size: int) -> dict[str, Any]:
-    stated.refuse({"truncate": [True]})
+    truncates = stated.values.get("truncate", True) or False  # transformers takes null for false
+    Settings({"truncate": truncates}).refuse({"truncate": [True]})
     factor = _stretch(stated)
     magnitude = usual = rope.yarn_magnitude(factor)
     strength, damping = stated.number("mscale", 0), stated.number("mscale_all_dim", 0)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from pyengine.architectures import families
+from pyengine.architectures.comparison import first_difference
 from pyengine.architectures.decoder import Decoder, Forward
 from pyengine.architectures.parameters import Ledger, LowRank, Parameters
 from pyengine.architectures.settings import Settings
@@ -18,7 +19,7 @@ from pyengine.architectures.tensors import (
     with_experts_stacked,
 )
 from pyengine.checkpoints import Tensor
-from pyengine.errors import UnsupportedModelError
+from pyengine.errors import Error, UnsupportedModelError
 
 POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "last"}
 
@@ -125,12 +126,8 @@ class Network:
 
     def as_hub(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """A config.json, and the merged tensors under transformers' names."""
-        hub, used = families.find(self.architecture).Hub(), self.model.weights.ledger.used
-        weights = {
-            name: tensor
-            for name, tensor in self.merged().tensors.items()
-            if name in used and not name.startswith("rope_")  # the config has those factors
-        }
+        hub, merged = families.find(self.architecture).Hub(), self.merged().tensors
+        weights = {name: merged[name] for name in self._weight_names}
         tensors = {}
         for name, tensor in with_experts_apart(weights).items():
             if (hub_name := hub.hub_name(name)) == name:
@@ -138,7 +135,32 @@ class Network:
             if not self.hub_order and (order := self.model.gguf_order(name)):
                 tensor = reordered(tensor, order.inverse())
             tensors[hub_name] = hub.exported(tensor).renamed(hub_name)
-        return hub.config(self.model), tensors
+        config = hub.config(self.model)
+        self._confirm(config)
+        return config, tensors
+
+    def _confirm(self, config: Mapping[str, Any]) -> None:
+        """Read a config back. Its model type may lack a setting that any GGUF can state."""
+        kind = config["model_type"]
+        hub = next(each for _, each in families.translations() if each.model_type == kind)()
+        problem = f"transformers' {kind} cannot hold this model"
+        try:
+            keys, factors, promised = hub.translate(hub.read(config))
+            metadata = {f"{self.architecture}.{key}": value for key, value in keys.items()}
+            tensors = {name: self.tensors[name] for name in self._weight_names} | factors
+            copy = replace(self, metadata=metadata, tensors=tensors, promised=promised)
+            passes = [(self._trace(long=long), copy._trace(long=long)) for long in (False, True)]
+        except Error as error:
+            raise UnsupportedModelError(f"{problem}. Save a GGUF. ({error})") from None
+        for (_, ours), (_, theirs) in passes:
+            if subject := first_difference(ours.logits, theirs.logits):
+                raise UnsupportedModelError(f"{problem}'s {subject}. Save a GGUF.")
+
+    @property
+    def _weight_names(self) -> list[str]:
+        """Of the tensors in use, less rope's factors, which a config has."""
+        used = self.model.weights.ledger.used
+        return [name for name in self.tensors if name in used and not name.startswith("rope_")]
 
     @cached_property
     def _usual(self) -> tuple[Decoder, Forward]:

@@ -8,13 +8,14 @@ import numpy as np
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.parameters import Parameters
 from pyengine.architectures.rope import plain_angles
-from pyengine.architectures.settings import Settings
+from pyengine.architectures.settings import Settings, unsupported
 from pyengine.architectures.translation import Translation
 from pyengine.native import ops
 from pyengine.native.graph import Value, require
 from pyengine.native.kernels import MAX_HEAD_SIZE
 
 SHARED = "attention.shared_kv_layers"
+BY_LAYER = ("head_dim", "num_key_value_heads")
 
 
 class SharedAttentionDecoder(Decoder):
@@ -68,6 +69,9 @@ class SharedAttentionTranslation(Translation):
         """How the layers of full attention differ, which the shapes then confirm for each."""
         if "per_layer_config" in config.values:
             layers = Settings(config.section("per_layer_config"))
+            for key in (key for layer in layers.values for key in layers.section(layer)):
+                if key not in BY_LAYER:
+                    raise unsupported("per_layer_config", key, BY_LAYER)
             return Settings(layers.section(str(index)))
         tied = config.flag("attention_k_eq_v", False)
         key_heads = config.get("num_global_key_value_heads") if tied else None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from pyengine.architectures import hub_rope
 from pyengine.architectures.decoder import ACTIVATIONS, Decoder
@@ -37,6 +39,14 @@ BIASES = {
 }
 
 
+class Translated(NamedTuple):
+    """What a config comes to in GGUF's dialect."""
+
+    keys: dict[str, Any]  # without the architecture's prefix
+    factors: dict[str, Tensor]  # rope's, which GGUF holds as tensors
+    promised: frozenset[str]  # tensors that a GGUF may lack, but that this config calls for
+
+
 class Translation:
     """One `model_type` of the hub. The tables are those of a Llama."""
 
@@ -47,6 +57,10 @@ class Translation:
     default_activation = "silu"
     window_period: int | None = None  # as the decoder's; None for a family without windows
     gain_offset = 0.0  # what the hub's forward pass adds to a norm's gains; GGUF has it added
+    partial_rope = False  # whether rope may leave a part of each head alone
+    rope_by_layer = False  # whether windowed layers have rope settings of their own
+    # Keys that are read here for other model types, but that transformers passes over in this one.
+    unread: ClassVar[set[str]] = {"rope_local_base_freq"}
     # What transformers assumes for an absent key.
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 2048,
@@ -59,6 +73,7 @@ class Translation:
     refused: ClassVar[dict[str, Sequence[Any]]] = {
         "add_cross_attention": [False],
         "is_causal": [True],
+        "per_layer_config": [{}],
         "quantization_config": [],
         "use_bidirectional_attention": [False, "vision"],
     }
@@ -82,6 +97,28 @@ class Translation:
         "mlp.up_proj": "ffn_up",
         "mlp.down_proj": "ffn_down",
     }
+
+    def read(self, stated: Mapping[str, Any]) -> Settings:
+        """A config.json as transformers takes it, unless it asks for what is not built."""
+        values = {key: value for key, value in stated.items() if key not in self.unread}
+        if values.get("rope_parameters") is None:  # for other keys, null turns a default off
+            values.pop("rope_parameters", None)
+        config = Settings(values).over(self.defaults)
+        config.refuse(self.refused)
+        return config
+
+    def translate(self, config: Settings, base: float | None = None) -> Translated:
+        """`base` overrides rope's, on which its factors may depend."""
+        keys = self.settings(config)
+        keys |= self.rope(config, keys["attention.key_length"], base)
+        factors = {
+            name: Tensor.from_array(name, keys.pop(name).astype(np.float32))
+            for name in [key for key in keys if key.endswith(".weight")]
+        }
+        layers = range(keys["block_count"])
+        promised = {f"blk.{i}.{name}" for name in self.promised(config) for i in layers}
+        head = [] if self.is_tied(config) else ["output.weight"]
+        return Translated(keys, factors, frozenset([*promised, *head]))
 
     def settings(self, config: Settings) -> dict[str, Any]:
         """GGUF's keys, without the architecture's prefix. Rope is left to `rope`."""
@@ -109,13 +146,18 @@ class Translation:
         return keys | {key: config.number(hub_key) for key, hub_key in self.numbers.items()}
 
     def rope(self, config: Settings, head_size: int, base: float | None) -> dict[str, Any]:
-        """Rope's keys and factor tensors. `base` is an override, on which factors may depend."""
+        """Rope's keys, and its factor tensors as arrays."""
+        by_layer = hub_rope.is_by_layer(config)
+        if by_layer and not self.rope_by_layer:
+            raise unsupported("rope_parameters", "by layer type", ["one set for all layers"])
         stated, windowed = hub_rope.parameters(config), hub_rope.parameters(config, SLIDING)
         if base:
             stated = Settings({"rope_theta": base}).over(stated.values)
         keys = hub_rope.to_gguf(stated, head_size, self.rope_kinds)
+        if keys["rope.dimension_count"] != head_size and not self.partial_rope:
+            stated.refuse({"partial_rotary_factor": [1]})
         windowed.refuse({"rope_type": ["default"]})
-        if window_base := windowed.number("rope_theta", 0):
+        if window_base := windowed.number("rope_theta", None if by_layer else 0):
             keys["rope.freq_base_swa"] = window_base
         return keys
 

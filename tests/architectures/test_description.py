@@ -7,8 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.models import FAMILIES, tiny_model
-from support.variants import LLAMA3, ORIGINAL, logits_of, network_of, write_gguf, write_variant
+from support.models import FAMILIES, FULL, tiny_model
+from support.variants import (
+    LLAMA3,
+    ORIGINAL,
+    YARN,
+    logits_of,
+    network_of,
+    write_gguf,
+    write_variant,
+)
 
 from pyengine.architectures import describe
 from pyengine.checkpoints import Tensor, open_checkpoint
@@ -80,6 +88,14 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (gguf_checkpoint, "llama", {"llama.rope.scaling.type": "ntk"}, "'ntk'.*linear, yarn"),
         (gguf_checkpoint, "llama", {"llama.attention.causal": False}, "attention.causal"),
         (gguf_checkpoint, "llama", {"llama.expert_count": 8}, "expert_count"),
+        (gguf_checkpoint, "qwen3", {"prism.hadamard.version": 1}, "prism.hadamard"),
+        (gguf_checkpoint, "qwen35", {"qwen35.rope.section_order": "ztyx"}, "section_order"),
+        (hub_checkpoint, "qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (hub_checkpoint, "qwen3", {"rope_scaling": YARN | {"truncate": None}}, "truncate"),
+        (hub_checkpoint, "llama", {"rope_parameters": {FULL: {}}}, "by layer type"),
+        (hub_checkpoint, "llama", {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "per_layer"),
+        (hub_checkpoint, "gemma4", {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "'skip'"),
+        (hub_checkpoint, "llama", {"model_type": "mistral", "mlp_bias": True}, "mlp_bias"),
         (hub_checkpoint, "llama", {"model_type": "bert"}, "'bert'.*gemma3_text.*mistral"),
         (hub_checkpoint, "llama", {"rope_scaling": {"type": "dynamic"}}, "'dynamic'.*llama3"),
         (hub_checkpoint, "llama", {"hidden_act": "mish"}, "'mish'.*silu"),
@@ -158,6 +174,12 @@ def test_an_override_acts_as_if_the_file_said_so(opened, overrides, config, tmp_
     corrected = describe(checkpoint, overrides=overrides)
     assert np.array_equal(logits_of(corrected), logits_of(stated))
     assert corrected.variant != describe(checkpoint).variant == describe(checkpoint).variant
+
+
+def test_gemma4_takes_an_overridden_attention_scale(tmp_path):
+    folder = tiny_model("gemma4", tmp_path)
+    scaled = network_of(folder, overrides={"attention.scale": 0.5})
+    assert not np.array_equal(logits_of(scaled), logits_of(network_of(folder)))
 
 
 def test_llama3_factors_follow_an_overridden_base(tmp_path):

@@ -120,6 +120,29 @@ def test_a_stablelm_that_transformers_cannot_hold_is_not_saved_for_it(changes, t
         network.as_hub()
 
 
+@pytest.mark.parametrize(
+    ("variant", "overrides", "message"),
+    [
+        ("llama", {"rope.dimension_count": 8}, "all of a head"),
+        ("llama-biased-tied", {"sliding_window": 9}, "attention_bias"),
+        ("qwen3", {"rope.dimension_count": 8}, "partial_rotary_factor"),
+        ("granite", {"sliding_window": 9}, "sliding window"),
+        ("phi3-window", {"attention.sliding_window_pattern": 2}, "sliding window"),
+        ("qwen3moe", {"sliding_window": 9, "attention.sliding_window_pattern": 2}, "window"),
+        ("lfm2", {"hidden_activation": "gelu"}, "activation"),
+        ("gemma2", {"attention.scale": 0.3}, "attention scale"),
+        ("gemma3", {"sliding_window": 0}, "rope"),
+    ],
+)
+def test_no_config_is_saved_that_transformers_would_read_as_another_model(
+    variant, overrides, message, tmp_path
+):
+    network = network_of(write_variant(variant, tmp_path), overrides=overrides)
+    with pytest.raises(UnsupportedModelError, match=message) as raised:
+        network.as_hub()
+    assert "Save a GGUF" in str(raised.value)
+
+
 def rewritten(family, folder, change_weights, change_config=dict):
     """A tiny model's logits, once it is saved in another way."""
     config = tiny_config(family)
@@ -145,6 +168,14 @@ def test_the_text_part_of_a_multimodal_model(family, wrapper, prefix, tmp_path):
 
     logits = rewritten(family, tmp_path, wrap, lambda c: {"model_type": wrapper, "text_config": c})
     assert_close(logits, reference(family))
+
+
+def test_a_mistral3_whose_text_part_names_no_type_is_a_mistral(tmp_path):
+    def wrap(config):
+        del config["model_type"]
+        return {"model_type": "mistral3", "text_config": config}
+
+    assert_close(rewritten("llama", tmp_path, dict, wrap), reference("llama"))
 
 
 def test_old_gpt2_files_lack_a_prefix_and_hold_masks(tmp_path):

@@ -61,7 +61,9 @@ class Hub(Translation):
     def settings(self, config: Settings) -> dict[str, Any]:
         caps = {key: config.number(key, 0) for key in self.caps}
         scale = config.number("query_pre_attn_scalar") ** -0.5
-        return super().settings(config) | caps | {"attention.scale": scale}
+        window = self.window(config)  # stated even as 0, since GGUF has a default
+        own = {"attention.scale": scale, "attention.sliding_window": window}
+        return super().settings(config) | caps | own
 
     def config(self, model: Decoder) -> dict[str, Any]:
         caps = {SCORE_CAP: model.score_cap or None, LOGIT_CAP: model.logit_cap or None}

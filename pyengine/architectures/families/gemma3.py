@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from pyengine.architectures.families import gemma2, qwen3
+from pyengine.architectures.hub_rope import ORIGINAL
 from pyengine.architectures.settings import Settings, periodic
 
 
@@ -18,6 +19,8 @@ class Model(gemma2.Model, qwen3.Model):
 
 class Hub(gemma2.Hub):
     model_type, wrapper = "gemma3_text", "gemma3"
+    rope_by_layer = True
+    unread: ClassVar[set[str]] = {ORIGINAL}
     defaults = gemma2.Hub.defaults | {
         **Model.default_caps,
         "max_position_embeddings": 131072,

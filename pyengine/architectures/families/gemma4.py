@@ -4,7 +4,7 @@ from typing import Any
 
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.families import gemma3
-from pyengine.architectures.hub_rope import FULL
+from pyengine.architectures.hub_rope import FULL, SLIDING
 from pyengine.architectures.layer_inputs import (
     INPUT_NAMES,
     LayerInputDecoder,
@@ -25,7 +25,7 @@ SCALE = "layer_output_scale.weight"
 class Model(LayerInputDecoder, SharedAttentionDecoder, gemma3.Model):
     def configure(self) -> None:
         super().configure()
-        self.score_scale = 1.0
+        self.score_scale = self.settings.number("attention.scale", 1.0)
 
     def block(self, x: Value, layer: Parameters) -> Value:
         x = super().block(x, layer)
@@ -35,14 +35,19 @@ class Model(LayerInputDecoder, SharedAttentionDecoder, gemma3.Model):
 class Hub(SharedAttentionTranslation, LayerInputTranslation, gemma3.Hub):
     model_type, wrapper = "gemma4_text", "gemma4"
     gain_offset = 0.0
+    unread = gemma3.Hub.unread | {"query_pre_attn_scalar", "sliding_window_pattern"}
     defaults = gemma3.Hub.defaults | {
         "global_head_dim": 512,
         "hidden_size_per_layer_input": 256,
         "query_pre_attn_scalar": 1,
-        "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+        "rope_parameters": {
+            FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+            SLIDING: {"rope_theta": 10000.0},
+        },
         "sliding_window": 512,
     }
     refused = gemma3.Hub.refused | {"enable_moe_block": [False]}
+    del refused["per_layer_config"]  # `full_layer` reads it
     layer_names = gemma3.Hub.layer_names | INPUT_NAMES | {"layer_scalar": SCALE}
 
     def settings(self, config: Settings) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Model(ConvolutionDecoder, qwen3.Model):
 class Hub(ConvolutionTranslation):
     model_type, wrapper = "lfm2", "lfm2_vl"
     eps_key = "norm_eps"
+    unread = ConvolutionTranslation.unread | {"hidden_act"}
     defaults = ConvolutionTranslation.defaults | {
         "block_ffn_dim_multiplier": 1.0,
         "conv_L_cache": 3,

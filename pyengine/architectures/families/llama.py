@@ -6,7 +6,8 @@ import numpy as np
 
 from pyengine.architectures.decoder import Decoder
 from pyengine.architectures.tensors import Order
-from pyengine.architectures.translation import Translation
+from pyengine.architectures.translation import BIASES, Translation
+from pyengine.errors import UnsupportedModelError
 
 
 class Model(Decoder):
@@ -26,17 +27,21 @@ class Model(Decoder):
 
 class Hub(Translation):
     model_type = "llama"
+    partial_rope = True  # a NeMo archive may ask for it
 
     def config(self, model: Decoder) -> dict[str, Any]:
+        if model.rope.size != model.head_size:
+            raise UnsupportedModelError("transformers' rope turns all of a head. Save a GGUF.")
         windowed = model.window and self.model_type == "llama"
         return MistralHub().config(model) if windowed else super().config(model)
 
 
 class MistralHub(Hub):
-    model_type = "mistral"
+    model_type, wrapper = "mistral", "mistral3"
     defaults = Hub.defaults | {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
+    refused = Hub.refused | dict.fromkeys(BIASES, (False,))
     window_period = 0

@@ -20,7 +20,9 @@ class Model(llama.Model):
 
 
 class Hub(llama.MistralHub):
-    model_type, wrapper = "ministral3", "mistral3"
+    model_type = "ministral3"
+    partial_rope = False
+    unread = llama.MistralHub.unread | {"layer_types"}
     defaults = llama.MistralHub.defaults | {
         "head_dim": 128,
         "max_position_embeddings": 262144,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pyengine.architectures.decoder import Decoder
+from pyengine.architectures.hub_rope import ORIGINAL
 from pyengine.architectures.parameters import Parameters
 from pyengine.architectures.translation import Translation
 from pyengine.native.graph import Value
@@ -36,5 +37,7 @@ class Hub(Translation):
 
 class Olmo3Hub(Hub):
     model_type = "olmo3"
+    rope_by_layer = True
+    unread = Hub.unread | {ORIGINAL}
     defaults = Hub.defaults | {"rope_theta": 500000.0, "sliding_window": 4096}
     window_period = Model.window_period

@@ -21,6 +21,8 @@ class Model(Decoder):
 class Hub(Translation):
     model_type = "phi3"
     window_period = 0
+    partial_rope = True
+    unread = Translation.unread | {"layer_types"}
     defaults = Translation.defaults | {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

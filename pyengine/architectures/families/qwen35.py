@@ -15,6 +15,8 @@ RECURRENT, INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
 
 class Model(DeltaNetDecoder, qwen3.Model):
+    refused = qwen3.Model.refused | {"rope.section_order": ["tyxz"]}
+
     def configure(self) -> None:
         self.recurrent = recurrent_layers(self)
         super().configure()
@@ -38,6 +40,7 @@ class Model(DeltaNetDecoder, qwen3.Model):
 class Hub(DeltaNetTranslation):
     model_type, wrapper = "qwen3_5_text", "qwen3_5"
     gain_offset = 1.0
+    partial_rope = True
     defaults = DeltaNetTranslation.defaults | {
         "head_dim": 256,
         "linear_conv_kernel_dim": 4,

@@ -42,5 +42,11 @@ class Hub(qwen2.OptionalWindow):
         period = config.count("no_rope_layer_interval", PERIOD)
         return config.pattern("no_rope_layers", self.layers(config), period)
 
+    def window(self, config: Settings) -> int:
+        """A layer that `layer_types` calls sliding does slide, whatever the switch says."""
+        if config.get("layer_types") is not None:
+            config = Settings({"use_sliding_window": True}).over(config.values)
+        return super().window(config)
+
     def default_slides(self, config: Settings) -> list[bool]:
         return [not rotates for rotates in self.rotates(config)]

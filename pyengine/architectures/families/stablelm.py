@@ -27,6 +27,8 @@ class Model(LayerNormDecoder):
 class PartialRope(LayerNormTranslation):
     """A config that must state rope's share of a head, since its default is not the whole."""
 
+    partial_rope = True
+
     def config(self, model: Decoder) -> dict[str, Any]:
         config = super().config(model)
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
