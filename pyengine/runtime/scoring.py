@@ -61,14 +61,13 @@ def score(
     tokens, start = _joined(tokenizer, context, text)
     if start >= len(tokens):
         raise ValueError("there is nothing to score: a token needs at least one other before it")
-    if not 0 <= tokens[-1] < tokenizer.size:  # the only one that is not fed
-        raise ValueError(f"token id {tokens[-1]} is outside the vocabulary of {tokenizer.size}")
     logprobs: list[float] = []
 
     def receive(position: int, rows: Floats) -> None:
         for row, token in zip(rows, tokens[position + 1 :], strict=False):
             logprobs.append(float(row[token]) - log_total(row))
 
+    run([Feed(tokens[-1:], 0, receive)])  # only checks the one token that is not fed
     if against is None:
         run([Feed(tokens[:-1], len(tokens) - start, receive, cache=context is not None)])
         return Score(tokens[start:], logprobs)

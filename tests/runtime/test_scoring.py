@@ -1,3 +1,4 @@
+import json
 import math
 import tracemalloc
 
@@ -77,6 +78,15 @@ def test_kl_against_another_model(model, tmp_path, monkeypatch, rows_held):
 def test_what_cannot_be_scored(model, text, error, named):
     with pytest.raises(error, match=named):
         model.score(text)
+
+
+def test_the_last_token_is_checked_against_the_models_rows(tmp_path):
+    path = tiny_model("llama", tmp_path) / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": 288, "content": "<i>"})
+    path.write_text(json.dumps(tokenizer))
+    with pyengine.load(tmp_path, threads=1) as model, pytest.raises(ValueError, match="id 288"):
+        model.score([5, 288])
 
 
 def test_scoring_a_long_text_holds_few_logits(tmp_path):
