@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from support.adapters import random_factors, write_peft
 from support.containers import write_llama_ggml
 from support.models import tiny_model
 from support.runtime import EXACT, afresh, load, outcome, random_tokens
@@ -108,6 +109,13 @@ def test_another_users_file_is_a_miss(folders, tmp_path, monkeypatch):
 def test_other_settings_miss(folders, tmp_path, settings):
     ask(folders(), tmp_path)
     assert ask(folders(), tmp_path, **settings) == 0
+
+
+def test_each_adapter_and_scale_has_its_own_files(folders, tmp_path):
+    adapter = write_peft(tmp_path / "lora", random_factors("llama"))
+    choices = [None, adapter, (adapter, 0.5)]
+    cached = [ask(folders(), tmp_path / "cache", lora=lora) for lora in choices * 2]
+    assert cached == [0, 0, 0, 704, 704, 704]
 
 
 def test_other_weights_miss(folders, tmp_path):
