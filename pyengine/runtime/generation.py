@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -117,8 +118,10 @@ class Generation(Request):
         # Forced tokens need no logits, so the next step takes them all at once.
         if constraint and not self.complete and self._options["logprobs"] is None:
             for token in constraint.forced():
-                if not self.complete:
-                    self._add(token, None)
+                # A banned one is left to the sampler, which says that no token remains.
+                if self.complete or self._options["logit_bias"].get(token) == -math.inf:
+                    break
+                self._add(token, None)
 
     def _add(self, token: int, logits: Floats | None) -> None:
         self._chosen += 1

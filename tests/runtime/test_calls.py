@@ -1,5 +1,8 @@
 """What holds for each public call, whatever it computes."""
 
+import math
+import re
+
 import pytest
 from support.runtime import EXACT, afresh, load, outcome
 
@@ -52,3 +55,10 @@ def test_settings_that_mean_something_else_than_was_meant(folders):
         load(folders(), cache_dir="")
     with pytest.raises(ValueError, match="memory_limit is 512 bytes"):
         load(folders(), memory_limit=512)
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_a_banned_token_is_not_emitted_although_a_schema_forces_it(model, logprobs):
+    banned = dict.fromkeys(model.tokenize("Z"), -math.inf)
+    with pytest.raises(pyengine.Error, match="logit_bias bans"):
+        model.generate("a", schema=re.compile("[AB]XYZ"), logit_bias=banned, logprobs=logprobs)
