@@ -1,4 +1,17 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+class Index:
+    """The position of each of `strings`, or of those whose byte in `wanted` is set.
+
+    Of two alike the last counts, unless `keep_first`.
+    """
+
+    def __init__(
+        self, strings: Sequence[str], wanted: bytes | None = None, *, keep_first: bool = False
+    ) -> None: ...
+    def __contains__(self, string: str) -> bool: ...
+    def get(self, string: str) -> int | None: ...
+    def discard(self, string: str) -> None: ...
 
 class Merger:
     """Joins pairs in the order of the merges, else of the joined tokens' scores, else of their ids.
@@ -7,7 +20,14 @@ class Merger:
     """
 
     def __init__(
-        self, ids: dict[str, int], merges: Sequence[str] | None, scores: Sequence[float] | None
+        self,
+        ids: Index,
+        merges: Sequence[str] | None,
+        scores: Sequence[float] | None,
+        byte_tokens: list[int | None],
+        add_unknown: Callable[[list[int], str], None],
     ) -> None: ...
-    def parts(self, word: str) -> list[str]:
+    def tokens(self, word: str) -> list[int]:
         """What is left when no two neighbours can be joined. Of equal pairs, the leftmost wins."""
+    def add_missing(self, tokens: list[int], part: str) -> None:
+        """Append a part that is no token: as its bytes' tokens, or else through `add_unknown`."""

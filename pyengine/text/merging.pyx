@@ -1,9 +1,12 @@
 """Byte-pair encoding of one word: the inner loop of tokenizing new text."""
 
+cimport cython
 from libc.stdint cimport uint64_t
 from libcpp.algorithm cimport pop_heap, push_heap, stable_sort
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
+
+from itertools import islice
 
 ctypedef pair[Py_ssize_t, Py_ssize_t] Span
 # The queue is a heap, which gives its greatest first: by score, then by negated start.
@@ -35,33 +38,75 @@ cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &hea
     return best
 
 
-cdef class Merger:
-    cdef dict ids
-    cdef object scores
-    # An open-addressed table, in which 0 is free. A merge is known by its hash alone, in a
-    # fraction of a dictionary's memory: the low bits choose a slot, where the rank replaces them.
-    cdef vector[uint64_t] ranks
+@cython.final
+cdef class Index:
+    # An open-addressed table, in which 0 is free. A string is known by its hash alone, in a
+    # fraction of a dictionary's memory: the low bits choose a slot, where 1 + its position
+    # replaces them.
+    cdef vector[uint64_t] slots
     cdef uint64_t mask
 
-    def __init__(self, dict ids not None, merges, scores):
-        self.ids, self.scores = ids, scores
-        if merges is None:
-            return
-        self.ranks.resize(1 << (3 * len(merges) // 2).bit_length())
-        self.mask = self.ranks.size() - 1
-        cdef uint64_t rank = 0, hashed, at
-        for merge in merges:
-            rank += 1
-            hashed = _hashed(_SEED, merge, 0, len(merge))
-            at = self.slot(hashed)
-            if not self.ranks[at]:  # of two alike, the first counts
-                self.ranks[at] = hashed & ~self.mask | rank
+    def __cinit__(self, strings, bytes wanted=None, *, bint keep_first=False):
+        cdef size_t position = 0, size = len(strings), at
+        cdef uint64_t hashed
+        self.slots.resize(1 << (3 * size // 2).bit_length())
+        self.mask = self.slots.size() - 1
+        for string in islice(strings, size):
+            position += 1
+            if wanted is None or wanted[position - 1]:
+                hashed = _hashed(_SEED, string, 0, len(string))
+                at = self.slot(hashed)
+                if not (keep_first and self.slots[at]):
+                    self.slots[at] = hashed & ~self.mask | position
+
+    def __contains__(self, str string):
+        return self.find(string, 0, len(string)) >= 0
+
+    def get(self, str string):
+        position = self.find(string, 0, len(string))
+        return None if position < 0 else position
+
+    def discard(self, str string):
+        # The slot stays taken, so that those after it are still found.
+        self.slots[self.slot(_hashed(_SEED, string, 0, len(string)))] &= ~self.mask
+
+    cdef Py_ssize_t find(self, str text, Py_ssize_t start, Py_ssize_t end) except -2:
+        return self.position(_hashed(_SEED, text, start, end))
+
+    cdef Py_ssize_t position(self, uint64_t hashed) noexcept:
+        return <Py_ssize_t>(self.slots[self.slot(hashed)] & self.mask) - 1
 
     cdef size_t slot(self, uint64_t wanted) noexcept:
         cdef size_t at = wanted & self.mask
-        while self.ranks[at] and (self.ranks[at] ^ wanted) > self.mask:
+        while self.slots[at] and (self.slots[at] ^ wanted) > self.mask:
             at = (at + 1) & self.mask
         return at
+
+
+@cython.final
+cdef class Merger:
+    cdef Index ids, ranks
+    cdef object scores, add_unknown
+    cdef list byte_tokens
+
+    def __cinit__(self, Index ids not None, merges, scores, list byte_tokens, add_unknown):
+        self.ids, self.scores = ids, scores
+        self.ranks = None if merges is None else Index(merges, keep_first=True)
+        self.byte_tokens, self.add_unknown = byte_tokens, add_unknown
+
+    def tokens(self, str word not None):
+        # A merge all but always gives a token, and asking at each one is the slowest step.
+        tokens = self.merged(word, False)
+        return self.merged(word, True) if tokens is None else tokens
+
+    cpdef add_missing(self, list tokens, str part):
+        cdef unsigned char byte
+        cdef Py_ssize_t before = len(tokens)
+        for byte in part.encode():
+            if self.byte_tokens[byte] is None:
+                del tokens[before:]
+                return self.add_unknown(tokens, part)
+            tokens.append(self.byte_tokens[byte])
 
     cdef int offer(
         self,
@@ -73,28 +118,20 @@ cdef class Merger:
     ) except -1:
         """Queue two neighbours, if a merge or a token joins them."""
         cdef uint64_t left
-        cdef double score
-        if self.ranks.empty():
-            token = self.ids.get(word[start:end])
-            if token is None:
-                return 0
-            score = -token if self.scores is None else self.scores[token]
+        cdef Py_ssize_t found
+        if self.ranks is None:
+            found = self.ids.find(word, start, end)
         else:
             left = _mixed(_hashed(_SEED, word, start, middle), " ")
-            score = -<double>(self.ranks[self.slot(_hashed(left, word, middle, end))] & self.mask)
-            if not score:
-                return 0
+            found = self.ranks.position(_hashed(left, word, middle, end))
+        if found < 0:
+            return 0
+        cdef double score = -found
+        if self.ranks is None and self.scores is not None:
+            score = self.scores[found]
         queue.push_back(Candidate(score, Span(-start, end)))
         push_heap(queue.begin(), queue.end())
         return 0
-
-    def parts(self, str word not None):
-        # A merge all but always gives a token, and asking at each one is the slowest step.
-        parts = self.merged(word, False)
-        for part in parts:
-            if len(part) > 1 and part not in self.ids:
-                return self.merged(word, True)
-        return parts
 
     cdef list merged(self, str word, bint wary):
         cdef Py_ssize_t size = len(word), start, middle, end
@@ -117,11 +154,26 @@ cdef class Merger:
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since
-            if wary and word[start:end] not in self.ids:
+            if wary and self.ids.find(word, start, end) < 0:
                 continue
             ends[start], ends[middle], previous[end] = end, 0, start
             if start:
                 self.offer(queue, word, previous[start], start, end)
             if end < size:
                 self.offer(queue, word, start, end, ends[end])
-        return [word[start:ends[start]] for start in range(size) if ends[start]]
+        return self.looked_up(word, ends)
+
+    cdef list looked_up(self, str word, vector[Py_ssize_t] &ends):
+        """None if a part was joined that is no token."""
+        cdef list tokens = []
+        cdef Py_ssize_t start = 0, token
+        while ends[start]:
+            token = self.ids.find(word, start, ends[start])
+            if token >= 0:
+                tokens.append(token)
+            elif ends[start] == start + 1:
+                self.add_missing(tokens, word[start])
+            else:
+                return None
+            start = ends[start]
+        return tokens

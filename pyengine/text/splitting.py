@@ -17,6 +17,10 @@ Step = dict[str, Any]  # a normalizer or pre-tokenizer, as tokenizer.json writes
 SPACE = "▁"
 _NFC = {"type": "NFC"}
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
+_ADD_SPACE = {"type": "Prepend", "prepend": SPACE}
+_RESPELL_SPACES = [
+    {"type": "Replace", "pattern": {kind: " "}, "content": SPACE} for kind in ("String", "Regex")
+]
 
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -39,18 +43,20 @@ class Splitting:
     def normalized(self, text: str) -> str:
         if not self.normalizer or (self.normalizer == _NFC and text.isascii()):
             return text
+        if self._space_prefix is not None:
+            return text and self._space_prefix + text.replace(" ", SPACE)
         return str(self._first[0].normalize_str(text))
 
     def cut(self, text: str, *, first: bool = True) -> list[str]:
         """The words of normalized text, yet to be `spelled`. `first`: no token precedes it."""
+        if not self.pre_tokenizer:
+            return [text]
         if self._ascii_patterns and text.isascii():
             words = [text]
             for pattern in self._ascii_patterns:
                 words = list(filter(None, chain.from_iterable(map(pattern.split, words))))
             return words
         _, pre_tokenizer = self._first if first else self._later
-        if not pre_tokenizer:
-            return [text]
         import tokenizers
 
         # `pre_tokenize_str` would also work out the offsets in characters, which is slow.
@@ -74,6 +80,14 @@ class Splitting:
         return "".join(self.words("a")).startswith(SPACE)
 
     @cached_property
+    def _space_prefix(self) -> str | None:
+        """What the normalizer puts before a text, if all else that it does is to respell spaces."""
+        steps = _leaves(self.normalizer)
+        if not steps or steps[-1] not in _RESPELL_SPACES or steps[:-1] not in ([], [_ADD_SPACE]):
+            return None
+        return SPACE if steps[:-1] else ""
+
+    @cached_property
     def _cutter(self) -> Step | None:
         """The pre-tokenizer without a last step that spells bytes.
 
@@ -93,8 +107,7 @@ class Splitting:
 
         Beyond ASCII, Python and the package may follow different versions of Unicode.
         """
-        steps = [step for step in flattened(self._cutter) if step.get("type") != "Sequence"]
-        steps = [_isolating(_DIGIT) if step == _EACH_DIGIT else step for step in steps]
+        steps = [_isolating(_DIGIT) if s == _EACH_DIGIT else s for s in _leaves(self._cutter)]
         known = [step for rule in _FAMILIES.values() for step in flattened(rule.splitting._cutter)]
         if not all(step in known for step in steps):
             return []
@@ -140,6 +153,10 @@ def flattened(step: Step | None) -> Iterator[Step]:
                 yield from flattened(inner)
 
 
+def _leaves(step: Step | None) -> list[Step]:
+    return [each for each in flattened(step) if each.get("type") != "Sequence"]
+
+
 def replacing(pattern: str, content: str) -> Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
@@ -163,7 +180,7 @@ def _for_ascii(pattern: str) -> re.Pattern[str]:
 
 def sentencepiece_splitting(*before: Step, add_space: bool) -> Splitting:
     """SentencePiece's own way: a space is added even to text that starts with one."""
-    prefix = [{"type": "Prepend", "prepend": SPACE}] if add_space else []
+    prefix = [_ADD_SPACE] if add_space else []
     steps = [*before, *prefix, replacing(" ", SPACE)]
     return Splitting({"type": "Sequence", "normalizers": steps})
 

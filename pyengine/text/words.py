@@ -8,11 +8,10 @@ Looking pairs up as they occur needs only the tokens' ids and the merges' ranks.
 import logging
 import re
 from collections.abc import Iterable
-from functools import cached_property
-from itertools import compress, count
+from functools import cached_property, partial
 from typing import Any
 
-from pyengine.text.merging import Merger
+from pyengine.text.merging import Index, Merger
 from pyengine.text.splitting import BYTE_LETTERS, SPACE
 from pyengine.text.vocabulary import Kind, Vocabulary
 
@@ -28,18 +27,20 @@ class WordEncoder:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        tokens = vocabulary.tokens
-        self.ids = dict(compress(zip(tokens, count()), vocabulary.kinds.translate(_IS_TEXT)))
-        self._merger = Merger(self.ids, vocabulary.merges, vocabulary.scores)
-        self._bytes = [-1] * 256
+        self.ids = Index(vocabulary.tokens, vocabulary.kinds.translate(_IS_TEXT))
+        byte_tokens: list[int | None] = [None] * 256
         for token in vocabulary.ids_of(Kind.BYTE):
-            self._bytes[int(tokens[token][1:-1], 16)] = token
+            byte_tokens[int(vocabulary.tokens[token][1:-1], 16)] = token
+        add_unknown = partial(_add_unknown, vocabulary)
+        self._merger = Merger(
+            self.ids, vocabulary.merges, vocabulary.scores, byte_tokens, add_unknown
+        )
         self._cache: dict[str, tuple[int, ...]] = {}
 
     def exclude(self, tokens: Iterable[int]) -> None:
         """Never produce these: they are control tokens, whatever their file calls them."""
         for token in tokens:
-            self.ids.pop(self._vocabulary.tokens[token], None)
+            self.ids.discard(self._vocabulary.tokens[token])
 
     def encode(self, words: Iterable[str]) -> list[int]:
         """The tokens of the words that `Splitting.cut` gives."""
@@ -53,7 +54,7 @@ class WordEncoder:
         by_seams = long and not (vocabulary.whole_words or vocabulary.splitting.byte_level)
         if by_seams and len(pieces := self._seams.split(word)) > 1:
             return self.encode(pieces)
-        tokens = self._look_up(self._cut(vocabulary.splitting.spelled(word)))
+        tokens = self._tokens(vocabulary.splitting.spelled(word))
         if len(self._cache) >= _CACHED_WORDS:
             self._cache.clear()
         if not long:
@@ -63,57 +64,53 @@ class WordEncoder:
     @cached_property
     def _seams(self) -> re.Pattern[str]:
         """The spaces that no token reaches across. SentencePiece's words are whole texts."""
-        bridged = set(re.findall(f"([^{SPACE}\n]){SPACE}", "\n".join(self.ids)))
+        spellings = "\n".join(self._vocabulary.tokens)
+        bridged = set(re.findall(f"([^{SPACE}\n]){SPACE}", spellings))
         return re.compile(f"(?<=[^{SPACE}\n{re.escape(''.join(bridged))}])(?={SPACE})")
 
-    def _cut(self, word: str) -> list[str]:
+    def _tokens(self, word: str) -> list[int]:
         vocabulary = self._vocabulary
         if vocabulary.unigram:
-            return [piece.value for piece in self._unigram.tokenize(word)]
-        line_breaks = vocabulary.whole_line_breaks and word.startswith("\n")
-        if (vocabulary.whole_words or line_breaks) and word in self.ids:
-            return [word]
-        if vocabulary.splitting.byte_level and not self._letters.issuperset(word):
+            return self._unigram_tokens(word)
+        whole = vocabulary.whole_words or (vocabulary.whole_line_breaks and word.startswith("\n"))
+        if whole and (token := self.ids.get(word)) is not None:
+            return [token]
+        if self._missing_letters and not self._missing_letters.isdisjoint(word):
             word = self._without_missing_bytes(word)
-        return self._merger.parts(word)
+        return self._merger.tokens(word)
+
+    def _unigram_tokens(self, word: str) -> list[int]:
+        tokens: list[int] = []
+        for piece in self._unigram.tokenize(word):
+            if (token := self.ids.get(piece.value)) is None:
+                self._merger.add_missing(tokens, piece.value)
+            else:
+                tokens.append(token)
+        return tokens
 
     @cached_property
     def _unigram(self) -> Any:
         from tokenizers.models import Unigram
 
         scores = self._vocabulary.scores or ()
-        pieces = [(piece, float(scores[token])) for piece, token in self.ids.items()]
+        ids = {piece: self.ids.get(piece) for piece in self._vocabulary.tokens}
+        pieces = [(piece, float(scores[id_])) for piece, id_ in ids.items() if id_ is not None]
         return Unigram([("", 0.0), *pieces], 0, False)
 
     @cached_property
-    def _letters(self) -> frozenset[str]:
-        return frozenset(filter(self.ids.__contains__, BYTE_LETTERS))
+    def _missing_letters(self) -> frozenset[str]:
+        letters = BYTE_LETTERS if self._vocabulary.splitting.byte_level else ""
+        return frozenset(letter for letter in letters if letter not in self.ids)
 
     def _without_missing_bytes(self, word: str) -> str:
         """A few byte-level vocabularies lack rare bytes, which transformers leaves out too."""
-        kept = "".join(filter(self.ids.__contains__, word))
-        if kept != word:
-            logger.warning("the vocabulary lacks a byte of the word %r; it is left out", word[:40])
-        return kept
+        logger.warning("the vocabulary lacks a byte of the word %r; it is left out", word[:40])
+        return "".join(filter(self.ids.__contains__, word))
 
-    def _look_up(self, parts: list[str]) -> list[int]:
-        try:
-            return list(map(self.ids.__getitem__, parts))
-        except KeyError:
-            return self._with_fallbacks(parts)
 
-    def _with_fallbacks(self, parts: list[str]) -> list[int]:
-        tokens: list[int] = []
-        for part in parts:
-            if (token := self.ids.get(part)) is not None:
-                tokens.append(token)
-                continue
-            spelled = [self._bytes[byte] for byte in part.encode()]
-            unknown = self._vocabulary.roles.get("unk")
-            if -1 not in spelled:
-                tokens += spelled
-            elif unknown is None:
-                raise ValueError(f"the vocabulary has no token for {part!r}")
-            elif tokens[-1:] != [unknown] or not self._vocabulary.fuses_unknown:
-                tokens.append(unknown)
-        return tokens
+def _add_unknown(vocabulary: Vocabulary, tokens: list[int], part: str) -> None:
+    unknown = vocabulary.roles.get("unk")
+    if unknown is None:
+        raise ValueError(f"the vocabulary has no token for {part!r}")
+    if tokens[-1:] != [unknown] or not vocabulary.fuses_unknown:
+        tokens.append(unknown)

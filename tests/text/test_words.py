@@ -3,7 +3,7 @@ import random
 
 from support.vocabularies import byte_level_metadata, sentencepiece_metadata, spelled, tokenizer_of
 
-from pyengine.text.merging import Merger
+from pyengine.text.merging import Index, Merger
 
 
 def joined_slowly(word, ranks):
@@ -12,6 +12,27 @@ def joined_slowly(word, ranks):
         _, index = min(found)
         parts[index : index + 2] = [parts[index] + parts[index + 1]]
     return parts
+
+
+def joined(word, symbols, merges=None, scores=None):
+    merger = Merger(Index(symbols), merges, scores, [None] * 256, None)
+    return [symbols[token] for token in merger.tokens(word)]
+
+
+def test_an_index_agrees_with_a_dictionary():
+    chance = random.Random(0)
+    for size in range(60):
+        strings = ["".join(chance.choices("aé😀", k=chance.randrange(4))) for _ in range(size)]
+        wanted = bytes(chance.choices([0, 1, 1], k=size))
+        kept = list(itertools.compress(zip(strings, itertools.count()), wanted))
+        for keep_first, expected in (False, dict(kept)), (True, dict(reversed(kept))):
+            index = Index(strings, wanted, keep_first=keep_first)
+            for string in ["absent", *strings[::5]]:
+                index.discard(string)
+                expected.pop(string, None)
+            for string in ["absent", *strings]:
+                assert index.get(string) == expected.get(string)
+                assert (string in index) == (string in expected)
 
 
 def test_joining_equals_the_textbook_algorithm():
@@ -25,13 +46,13 @@ def test_joining_equals_the_textbook_algorithm():
             symbols.append("".join(pair))
         word = "".join(chance.choices("aé😀", k=chance.randrange(40)))
         ids = dict(zip(symbols, itertools.count()))
-        assert Merger(ids, merges, None).parts(word) == joined_slowly(word, ranks)
+        assert joined(word, symbols, merges) == joined_slowly(word, ranks)
 
         scores = [chance.randrange(4) for _ in symbols]
         pairs = [pair for pair in itertools.product(ids, ids) if "".join(pair) in ids]
         for given, order in (scores, [-score for score in scores]), (None, range(len(symbols))):
             ranks = {pair: order[ids["".join(pair)]] for pair in pairs}
-            assert Merger(ids, None, given).parts(word) == joined_slowly(word, ranks)
+            assert joined(word, symbols, scores=given) == joined_slowly(word, ranks)
 
 
 def test_a_long_text_is_not_cut_where_a_token_spans_a_space():
@@ -50,8 +71,7 @@ def test_merges_never_build_a_control_token():
 
 
 def test_a_merge_that_gives_no_token_is_passed_over():
-    ids = dict(zip(["a", "b", "c", "bc"], itertools.count()))
-    assert Merger(ids, ["a b", "b c"], None).parts("abc") == ["a", "bc"]
+    assert joined("abc", ["a", "b", "c", "bc"], ["a b", "b c"]) == ["a", "bc"]
 
 
 def test_a_byte_that_the_vocabulary_lacks_is_reported(caplog):
