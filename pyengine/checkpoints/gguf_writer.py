@@ -5,7 +5,7 @@ packed here.
 """
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pyengine.checkpoints.dtypes import DTYPES
 from pyengine.checkpoints.gguf_reader import ARRAY, NUMBER_CODES, STRING
+from pyengine.checkpoints.strings import pack_strings
 from pyengine.checkpoints.tensor import Tensor
 
 ALIGNMENT = 32
@@ -54,14 +55,6 @@ def pack(value: Any) -> tuple[int, bytes]:
         if numbers.ndim == 0:
             return kind, packed
     return ARRAY, struct.pack("<IQ", kind, len(value)) + packed
-
-
-def pack_strings(strings: Iterable[str]) -> bytes:
-    packed, pack_length = bytearray(), struct.Struct("<Q").pack
-    for text in map(str.encode, strings):  # over a vocabulary, this beats joining the parts
-        packed += pack_length(len(text))
-        packed += text
-    return bytes(packed)
 
 
 def typed(value: Any) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport uint64_t
+from libcpp.string cimport string
 
 
 cdef inline uint64_t _length(const unsigned char *prefix, int width) noexcept:
@@ -42,3 +43,15 @@ def decode_strings(bytes encoded, unsigned width):
         length = min(length, size - position)
         yield PyUnicode_DecodeUTF8(data + position, length, "replace")
         position += length
+
+
+def pack_strings(strings):
+    cdef string packed
+    cdef bytes encoded
+    cdef int i
+    for text in strings:
+        encoded = (<str?>text).encode()
+        for i in range(8):
+            packed.push_back(<char>(<uint64_t>len(encoded) >> 8 * i))
+        packed.append(<const char *>encoded, len(encoded))
+    return packed
