@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -96,15 +96,17 @@ def encoded_slabs(recodings: Sequence[Recoding], threads: int) -> Generator[Byte
             "Quantizing the original weights gives a better model.",
             twice,
         )
-    ahead: deque[Future[Bytes]] = deque()
+    ahead: deque[Callable[[], Bytes]] = deque()
     with ThreadPoolExecutor(threads, "pyengine-quantize") as pool:
         for recoding in recodings:
             for slab in recoding.slabs():
-                ahead.append(pool.submit(slab.encoded))
+                # Handing over a slab that keeps its type takes longer than checking it.
+                kept = slab.source.dtype == slab.dtype
+                ahead.append(slab.encoded if kept else pool.submit(slab.encoded).result)
                 if len(ahead) > 2 * threads:
-                    yield ahead.popleft().result()
+                    yield ahead.popleft()()
         while ahead:
-            yield ahead.popleft().result()
+            yield ahead.popleft()()
 
 
 def slabs_of(tensor: Tensor, slabs: Iterator[Bytes]) -> Iterator[Bytes]:
