@@ -147,9 +147,14 @@ class ReplyText:
         keep: Iterable[str] = (),
     ) -> None:
         markers = prompt.reasoning if prompt else None
-        self._decoder = Decoder(tokenizer, keep=[*keep, *(markers.tokens if markers else ())])
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        # A stop string can match a control token only if that token shows.
+        parts = (part for each in stops for part in tokenizer.controls.split(each))
+        awaited = [tokenizer.vocabulary.tokens[part] for part in parts if isinstance(part, int)]
+        shown = [*keep, *awaited, *(markers.tokens if markers else ())]
+        self._decoder = Decoder(tokenizer, keep=shown)
         self._splitter = ReasoningSplitter(markers) if markers else None
-        self._stops = StopStrings(stop)
+        self._stops = StopStrings(stops)
         # The space that SentencePiece puts before a message's first word is not part of it.
         self._drop_space = prompt is not None and tokenizer.vocabulary.splitting.adds_space
 

@@ -56,6 +56,11 @@ def test_sentencepieces_space_starts_a_continuation_but_not_a_message():
     assert joined(stream(ids, ChatTemplate(tokenizer, CHATML).render("a"), tokenizer))[1] == "hi hi"
 
 
+@pytest.mark.parametrize("stop", ["[INST]", ["x", "[INST]b"]])
+def test_a_stop_string_may_spell_a_control_token(stop):
+    assert joined(stream(TOKENIZER.encode("<s>a[INST]b"), stop=stop))[1] == "a"
+
+
 def test_nothing_of_a_stop_string_is_emitted():
     pieces = stream(TOKENIZER.encode("one two three"), stop=" two th")
     assert [piece.text for piece in pieces if piece.text] == ["one"]
