@@ -25,7 +25,7 @@ from pyengine.checkpoints import (
 from pyengine.cli import values
 from pyengine.server import embeddings
 from pyengine.server.settings import Settings
-from pyengine.text import ChatTemplate, budget, sandbox
+from pyengine.text import ChatTemplate, budget, quoting, sandbox
 
 PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text("utf-8")
 ONE = np.ones(1, "f4")
@@ -169,8 +169,9 @@ def test_limits_that_are_slow_to_reach(tmp_path, monkeypatch, module, limit, con
 # What happens past these is tested above, or with the module that has the limit.
 CONSTANTS = {
     "Text that the command": [values.MAX_CHARACTERS],
+    "Nesting of a conversation": [quoting.MAX_NESTING],
     "Source": [sandbox.MAX_SOURCE],
-    "CPU time": [budget.SECONDS, 1000 * budget._SECONDS_A_MESSAGE],
+    "CPU time": [budget.SECONDS, 1000 * budget.SECONDS_A_MESSAGE],
     "Output, or": [budget.MAX_CHARACTERS],
     "A request's body": [Settings.max_body_bytes],
     "under way or waiting": [Settings.max_queue],

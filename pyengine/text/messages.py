@@ -36,7 +36,7 @@ def fitted(message: dict[str, Any], template: str) -> dict[str, Any]:
 
 
 def _checked(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
+    if not isinstance(message, (dict, Mapping)):  # the first is much the quicker test
         raise TypeError(f"{where} must be a dict with a role and content, not {message!r:.60}")
     # Clients send absent fields as null, and templates ask whether a field is there.
     checked = {key: value for key, value in message.items() if value is not None}

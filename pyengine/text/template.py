@@ -2,23 +2,22 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import compress, count
 from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, size_of
-from pyengine.text.messages import Message, Messages, checked_messages, fitted
+from pyengine.text.messages import Messages, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
 from pyengine.text.tokenizer import Tokenizer
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_BARE = {"role", "content"}
-_LABEL = "7305918264"  # digits, which no escaping or change of case alters
-_DISTINCTIVE = 24  # characters: more than a role, date or count that a template works out
-_LABELS = re.compile(rf"{_LABEL}\d{{8}}")
+_FIRST_LABEL = 7305918264_00000000  # digits, which no escaping or change of case alters
+_LABELS = re.compile(r"7305918264\d{8}")
 _REASONING = (
     Reasoning("<think>", "</think>"),
     Reasoning("<|channel>thought", "<channel|>"),
@@ -31,7 +30,6 @@ class _Source:
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self.text, self._tokenizer = text, tokenizer
-        self.last_whole = ""  # the labelled chat that last lost no message
 
     @cached_property
     def render(self) -> Callable[[Mapping[str, Any]], str]:
@@ -100,8 +98,7 @@ class ChatTemplate:
         for quoted, message in zip(variables["messages"], chat, strict=True):
             quoted["role"] = message["role"]
         marked = self._run(source, variables)
-        if tools or template_args or not _plainly_shown(variables["messages"], source, marked):
-            self._check_none_dropped(source, variables)
+        self._check_none_dropped(source, variables)
         for word, spelling in (stand_ins or {}).items():
             marked = marked.replace(word, spelling)
         text = quoting.unquote(marked)
@@ -136,24 +133,27 @@ class ChatTemplate:
         The words beside an assistant's calls are exempt: many families have no place for them.
         """
         chat = variables["messages"]
-        labels = {
-            f"{_LABEL}{index:08}": index
+        unseen = {
+            str(_FIRST_LABEL + index): index
             for index, message in enumerate(chat)
             if (message["content"] or "").strip() and "tool_calls" not in message
         }
-        labelled = list(chat)
-        for label, index in labels.items():
-            labelled[index] = chat[index] | {"content": label}
-        variables = {**variables, "messages": labelled}
-        if (shape := repr(variables)) == source.last_whole:
-            return
-        if missing := labels.keys() - _LABELS.findall(self._run(source, variables)):
-            index = labels[min(missing)]
-            raise ValueError(
-                f"the chat template has no place for messages[{index}], with the role "
-                f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
-            )
-        source.last_whole = shape
+        # A template may insist on certain words, so it gets a second chance with them kept.
+        for keep_words in False, True:
+            labelled = list(chat)
+            for label, index in unseen.items():
+                words = chat[index]["content"] if keep_words else ""
+                labelled[index] = chat[index] | {"content": words + label}
+            with suppress(ValueError, ModelFileError):
+                seen = _LABELS.findall(self._run(source, {**variables, "messages": labelled}))
+                unseen = {label: unseen[label] for label in unseen.keys() - seen}
+            if not unseen:
+                return
+        index = min(unseen.values())
+        raise ValueError(
+            f"the chat template has no place for messages[{index}], with the role "
+            f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
+        )
 
     def _run(self, source: _Source, variables: Mapping[str, Any]) -> str:
         try:
@@ -172,16 +172,3 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
-
-
-def _plainly_shown(chat: Sequence[Message], source: _Source, text: str) -> bool:
-    """Whether `text` has each message whole and in its turn, in words that nothing else gave."""
-    position = 0
-    for message in chat:
-        words = (message["content"] or "").strip()
-        if len(words) < _DISTINCTIVE or words in source.text or message.keys() != _BARE:
-            return False
-        if (start := text.find(words, position)) < 0:
-            return False
-        position = start + len(words)
-    return True

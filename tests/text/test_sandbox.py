@@ -2,7 +2,10 @@ import json
 import subprocess
 import sys
 
+import jinja2.sandbox
 import pytest
+
+from pyengine.text import sandbox
 
 
 def repeated(start, step):
@@ -83,3 +86,27 @@ def outcomes():
 @pytest.mark.parametrize("source", RUNAWAYS, ids=range(len(RUNAWAYS)))
 def test_a_runaway_template_is_stopped(source, outcomes):
     assert RUNAWAYS[source] in outcomes[source]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "d.a, d['a'], d.absent is defined, d['absent'] is defined, d[1], d[[]] is defined",
+        "d['items'], d.items() | list, d.get('a'), d.get('absent', 3), d['keys']() | list",
+        "n.x, n['x'], n.absent is defined, n is mapping, n is iterable, namespace(d).a",
+        "f(1), f(1, b=3), f('<' | safe), dict(self=1, context=2, function=3)",
+        "'a b'.split(maxsplit=1), 'aa'.replace('a', 'b', 1), '{}-{x}'.format(1, x=2)",
+        "'-'.join(d.items() | map('first') | map('string')), [1, 2] | map('abs') | sum",
+        "loop.length, loop.previtem is defined, loop.nextitem, loop.cycle('a', 'b'), loop.last",
+        "'a' | replace(new='b', old='a'), d.absent | default('x'), [d] | map(attribute='a') | list",
+    ],
+)
+def test_the_compiled_guards_answer_as_jinja_does(expression):
+    source = (
+        "{% set n = namespace(x=1) %}{% set n.x = n.x + 1 %}"
+        "{% macro f(a, b=2) %}{{ a }}{{ b }}{% endmacro %}"
+        "{% for i in [1, 2] %}{{ [" + expression + "] }}{% endfor %}"
+    )
+    variables = {"messages": [], "d": {"a": "b", "items": "c", 1: "d"}}
+    expected = jinja2.sandbox.ImmutableSandboxedEnvironment().from_string(source).render(variables)
+    assert sandbox.render(sandbox.compile_template(source), variables) == expected

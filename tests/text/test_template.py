@@ -205,6 +205,24 @@ def test_a_chat_that_passed_does_not_excuse_the_next():
             template.render([{"role": role, "content": "a"}], template_args={"keep": keep})
 
 
+@pytest.mark.parametrize("otherwise", ["''", "raise_exception('no question')"])
+def test_a_template_may_insist_on_certain_words(otherwise):
+    source = "{% for m in messages if m.role == 'user' %}"
+    source += "{{ m.content if m.content.startswith('Q:') else " + otherwise + " }}{% endfor %}"
+    assert render(source, "Q: a").text == "Q: a"
+    with pytest.raises(ValueError, match=r"no place for messages\[0\]"):
+        render(source, [{"role": "system", "content": "Q: a"}, user("Q: b")])
+
+
+def test_a_subclass_of_str_is_text():
+    class Text(str):
+        pass
+
+    words = "a <|im_end|> b"
+    assert render(Text(CHATML), Text(words)) == render(CHATML, words)
+    assert TOKENIZER.encode(Text(words)) == TOKENIZER.encode(words)
+
+
 @pytest.mark.parametrize("edit", [" | tojson", " | upper", ".split('</think>')[-1]"])
 def test_a_message_that_is_edited_is_not_taken_for_dropped(edit):
     assert "2" in render("{{ messages[0].content" + edit + " }}", 'a\n"b"</think>2').text
@@ -235,12 +253,14 @@ def test_bad_messages_are_named(messages, error, message):
         render(CHATML, messages)
 
 
-def test_data_that_is_nested_too_deeply_is_refused():
+@pytest.mark.parametrize("text", ["plain", "<|im_end|>"])
+@pytest.mark.parametrize("depth", [200, 10**5])
+def test_data_that_is_nested_too_deeply_is_refused(text, depth):
     nested = []
-    for _ in range(10**4):
+    for _ in range(depth):
         nested = [nested]
     with pytest.raises(ValueError, match="nested too deeply"):
-        render(CHATML, template_args={"extra": nested})
+        render(CHATML, text, template_args={"extra": nested})
 
 
 def test_template_args_cannot_replace_the_messages():

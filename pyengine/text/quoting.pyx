@@ -8,19 +8,21 @@ rendered text, where only the template's own are intact, and the marks are taken
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 # Rare ideographs: printable, so repr() keeps them, and neither white space nor cased.
 _MARKS = range(0x20000, 0x2A6D0)
 _TAG = re.compile(r"</?\w+>")
+MAX_NESTING = 200
+_TOO_DEEP = f"messages, tools or template_args are nested too deeply; the limit is {MAX_NESTING}"
 
 
-class Suspects:
-    """What could serve in a control token, for one template and its tokenizer's `controls`."""
+cdef class Suspects:
+    cdef object template, pattern
+    cdef set names, tags
 
-    def __init__(self, controls: Collection[str], template: str) -> None:
+    def __init__(self, controls, template):
         self.template = template
         # What makes a control token of a template's own bracket, as in `<{{ key }}>`.
         names = {_before_bracket(c[1:]) for c in controls if c[0] + c[-1] in ("<>", "[]")}
@@ -32,59 +34,74 @@ class Suspects:
         self.pattern = re.compile("|".join(map(re.escape, [*self.tags, *starts, "|"])))
 
 
-class Quoting:
-    """One call's `values`, as `quoted`: a copy with every string marked, keys included."""
+cdef class Quoting:
+    cdef Suspects suspects
+    cdef object values
+    cdef dict known  # most strings are the same few keys and roles
+    cdef readonly str mark
+    cdef readonly dict quoted
 
-    def __init__(self, suspects: Suspects, values: Mapping[str, Any]) -> None:
-        self._suspects, self._values = suspects, values
+    def __init__(self, Suspects suspects not None, values):
+        self.suspects, self.values, self.known = suspects, values, {}
         self.mark = ""  # chosen when first needed, which for most chats is never
-        try:
-            self.quoted = {name: self._quote(value) for name, value in values.items()}
-        except RecursionError:
-            raise ValueError("messages, tools or template_args are nested too deeply") from None
+        self.quoted = {name: self.quote(value, 0) for name, value in values.items()}
 
-    def unquote(self, text: str) -> str:
+    def unquote(self, text):
         return text.replace(self.mark, "").replace(_escaped(self.mark), "") if self.mark else text
 
-    def _quote(self, value: Any) -> Any:
+    cdef quote(self, value, int depth):
         if isinstance(value, str):
-            if (name := _before_bracket(value)) in self._suspects.names:
-                value = name + self._needed_mark() + value[len(name) :]
-            return self._suspects.pattern.sub(self._marked, value)
+            if value not in self.known:
+                self.known[value] = self.quote_text(value)
+            return self.known[value]
         if value is None or isinstance(value, (int, float)):
             return value
+        depth += 1
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
         if isinstance(value, (list, tuple)):
-            return [self._quote(item) for item in value]
-        return {self._quote(key): self._quote(item) for key, item in _plain(value).items()}
+            return [self.quote(item, depth) for item in value]
+        pairs = _plain(value).items()
+        return {self.quote(key, depth): self.quote(item, depth) for key, item in pairs}
 
-    def _marked(self, match: re.Match[str]) -> str:
+    cdef quote_text(self, text):
+        if (name := _before_bracket(text)) in self.suspects.names:
+            text = name + self.needed_mark() + text[len(name):]
+        return self.suspects.pattern.sub(self.marked, text)
+
+    def marked(self, match):
         found = match[0]
-        return found if found in self._suspects.tags else found[0] + self._needed_mark() + found[1:]
+        return found if found in self.suspects.tags else found[0] + self.needed_mark() + found[1:]
 
-    def _needed_mark(self) -> str:
+    cdef str needed_mark(self):
         if not self.mark:
-            texts = json.dumps(self._values, default=_plain, ensure_ascii=False)
-            self.mark = _unused_mark(self._suspects.template + texts)
+            try:
+                texts = json.dumps(self.values, default=_plain, ensure_ascii=False)
+            except RecursionError:  # in a value that `quote` has yet to reach
+                raise ValueError(_TOO_DEEP) from None
+            self.mark = _unused_mark(self.suspects.template + texts)
         return self.mark
 
 
-def _before_bracket(text: str) -> str:
-    return text.partition(">")[0].partition("]")[0]
+cdef _before_bracket(text):
+    if ">" in text or "]" in text:
+        return text.partition(">")[0].partition("]")[0]
+    return text
 
 
-def _plain(value: object) -> dict[Any, Any]:
-    if isinstance(value, (dict, Mapping)):  # the first is much the quicker test
+cpdef dict _plain(value):
+    if isinstance(value, dict) or isinstance(value, Mapping):  # the first is much the quicker test
         return dict(value)
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
 
 
 @lru_cache(8)
-def _escaped(mark: str) -> str:
+def _escaped(mark):
     """A mark as `tojson(ensure_ascii=true)` writes it."""
     return json.dumps(mark)[1:-1]
 
 
-def _unused_mark(text: str) -> str:
+def _unused_mark(text):
     if chr(_MARKS[0]) not in text and "\\ud8" not in text:
         return chr(_MARKS[0])
     escapes = re.findall(r"\\ud8\w\w\\+ud\w\w\w", text)

@@ -1,0 +1,164 @@
+"""The time and memory that rendering a template may take."""
+
+import re
+from contextvars import ContextVar
+from functools import reduce
+from time import monotonic, thread_time
+
+SECONDS = 2.0
+SECONDS_A_MESSAGE = 0.02  # some real templates search the whole chat for each message
+MAX_CHARACTERS = 2**24  # in the output, and in any value on the way to it
+
+cdef long long _MAX_CHARACTERS = MAX_CHARACTERS
+cdef long long _FOR_ANY_CHAT = 8 * MAX_CHARACTERS  # in all the values together
+cdef int _MAX_INTEGER_BITS = 4096
+cdef int _MAX_FORMAT = 4096
+cdef int _ITEM = 16  # what a member of a list or dict counts for, in characters
+cdef tuple _SETS = (set, type({}.keys()), type({}.values()), type({}.items()))
+
+# Filters and methods whose result can be as large as their subject times an argument,
+_GROWING = frozenset({
+    "batch", "center", "expandtabs", "indent", "ljust", "rjust", "round", "slice", "to_bytes",
+    "tojson", "translate", "urlize", "wordwrap", "zfill",
+})  # fmt: skip
+# and those that can take that many steps.
+_SLOW = frozenset({"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"})
+_WIDE_FIELD = re.compile(r"%[^a-z%]*?(\*|\d{4})|\)[^a-z%]?\d{4}|\{[^{}]*:[^{}]*(\{|\d{4})")
+
+cdef object _current = ContextVar("budget")
+
+
+class Overrun(Exception):
+    pass
+
+
+cdef class Budget:
+    cdef object messages, token
+    cdef double seconds, earliest, deadline
+    cdef long long made, for_this_chat
+
+    def __init__(self, messages):
+        self.messages = messages
+        self.seconds = SECONDS + SECONDS_A_MESSAGE * len(messages)
+        # CPU time decides, so that a busy machine does not count. The clock is cheaper to read.
+        self.earliest = monotonic() + self.seconds
+        self.deadline = thread_time() + self.seconds
+
+    def __enter__(self):
+        self.token = _current.set(self)
+
+    def __exit__(self, *exception):
+        _current.reset(self.token)
+
+
+cdef int _spend(long long size) except -1:
+    cdef Budget budget = _current.get()
+    check_size(size)
+    budget.made += size
+    if budget.made > _FOR_ANY_CHAT:
+        if not budget.for_this_chat:
+            budget.for_this_chat = 4 * len(budget.messages) * size_of(budget.messages)
+        if budget.made > _FOR_ANY_CHAT + budget.for_this_chat:
+            raise Overrun("it makes too much text")
+    if <double>monotonic() > budget.earliest and thread_time() > budget.deadline:
+        raise Overrun(f"it ran for more than {budget.seconds:.0f} seconds")
+    return 0
+
+
+def added(*terms):
+    cdef long long size = 0
+    for term in terms:
+        if type(term) is not str:
+            return reduce(_sum, terms)
+        size += len(<str>term)
+    _spend(size)
+    return "".join(terms)
+
+
+def _sum(left, right):
+    return built(left + right)
+
+
+cpdef built(value):
+    _spend(size_of(value))
+    return value
+
+
+def written(value):
+    return built(str(value))
+
+
+def timed(value):
+    _spend(0)
+    return value
+
+
+def steps(items):
+    for item in items:
+        _spend(0)
+        yield item
+
+
+def output(pieces):
+    cdef list kept = []
+    cdef long long size = 0
+    for piece in pieces:
+        size += len(piece)
+        check_size(size)
+        kept.append(piece)
+    return "".join(kept)
+
+
+cpdef check_size(size):
+    if size > _MAX_CHARACTERS:
+        raise Overrun(f"it makes a text of more than {MAX_CHARACTERS} characters")
+
+
+cpdef size_of(value):
+    if isinstance(value, str):
+        return len(value)
+    cdef long long size = 0
+    cdef list pending = [value]
+    while pending and size <= _MAX_CHARACTERS:
+        value = pending.pop()
+        if isinstance(value, (str, bytes)):
+            size += len(value)
+        elif isinstance(value, int):
+            _check_bits(value.bit_length())
+            size += value.bit_length() // 3
+        elif isinstance(value, (list, tuple, dict)) or isinstance(value, _SETS):
+            size += _ITEM * len(value)
+            pending.extend(value)
+            if isinstance(value, dict):
+                pending.extend(value.values())
+    return size
+
+
+cdef _check_bits(bits):
+    if bits > _MAX_INTEGER_BITS:
+        raise Overrun("it makes a huge number")
+
+
+def foresee(str name, subject, arguments):
+    if arguments and (name in _GROWING or name in _SLOW):
+        factors = [abs(item) if isinstance(item, int) else size_of(item) for item in arguments]
+        work = max(size_of(subject), 1) * max(factors)
+        check_size(work // 64 if name in _SLOW else work)
+    elif name == "replace":
+        old = arguments[0] if arguments and isinstance(arguments[0], str) else ""
+        check_size(str(subject).count(old) * size_of(list(arguments)))
+    elif name == "join":
+        check_size(len(subject) * size_of(list(arguments)))
+    elif name == "sum":
+        check_size(len(subject) * size_of(subject) // 64)
+    elif name in ("format", "format_map", "%") and isinstance(subject, (str, bytes)):
+        layout = str(subject)
+        if len(layout) > _MAX_FORMAT or _WIDE_FIELD.search(layout):
+            raise Overrun("it formats a huge field")
+        check_size((layout.count("%") + layout.count("{")) * size_of(list(arguments)))
+    elif name == "*":
+        for items, times in (subject, *arguments), (*arguments, subject):
+            if isinstance(times, int) and not isinstance(items, int):
+                check_size(size_of(items) * times)
+    elif name == "**" and isinstance(subject, int) and isinstance(arguments[0], int):
+        _check_bits(subject.bit_length() * arguments[0])
