@@ -1,6 +1,8 @@
 """Writing a file of tensors so that it is either complete or not there."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,6 +16,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 """Called with the bytes of weights written so far, and their total."""
 
 SYNC_BYTES = 2**24
+FALLOC_FL_KEEP_SIZE = 1
 
 
 class Layout(NamedTuple):
@@ -93,11 +96,22 @@ def syncing(stream: BinaryIO) -> Iterator[Callable[[int], None]]:
         sync.result()
 
 
+def reserve(stream: BinaryIO, size: int) -> None:
+    """A hint that spares each write the search for blocks. Its failure does no harm.
+
+    `os.posix_fallocate` would write the whole file twice on FAT and other simple file systems.
+    """
+    if sys.platform == "linux":
+        span = ctypes.c_long(0), ctypes.c_long(size)
+        ctypes.CDLL(None).fallocate(stream.fileno(), FALLOC_FL_KEEP_SIZE, *span)
+
+
 def write_weights(
     stream: BinaryIO, layout: Layout, threads: int, progress: Progress | None
 ) -> None:
     tensors = [recoding.result for recoding in layout.recodings]
     written, total = 0, sum(tensor.nbytes for tensor in tensors)
+    reserve(stream, len(layout.header) + total)
     stream.write(layout.header)
     with closing(encoded_slabs(layout.recodings, threads)) as slabs, syncing(stream) as keep_up:
         for tensor in tensors:

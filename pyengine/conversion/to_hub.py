@@ -7,7 +7,7 @@ from pyengine.architectures import Network
 from pyengine.checkpoints import DTYPES, Checkpoint, Tensor
 from pyengine.checkpoints.safetensors_writer import safetensors_header
 from pyengine.conversion.encoding import Recoding, commonest_type
-from pyengine.conversion.hub_tokenizer import tokenizer_config, tokenizer_description
+from pyengine.conversion.hub_tokenizer import tokenizer_config, tokenizer_json
 from pyengine.conversion.output import Layout
 from pyengine.conversion.recipes import Recipe
 from pyengine.sampling import recommended_options
@@ -29,21 +29,19 @@ def hub_layout(
     documents = {
         "config.json": config | special | {"dtype": TORCH_TYPES[commonest_type(recodings)]},
         "generation_config.json": special | sampling_settings(checkpoint),
-        "tokenizer.json": tokenizer_description(tokenizer.vocabulary),
         "tokenizer_config.json": tokenizer_config(tokenizer.vocabulary),
     }
     if network.pooling:
         mode = "lasttoken" if network.pooling == "last" else network.pooling
         documents["1_Pooling/config.json"] = {"pooling_mode": mode}
-    companions = {name: as_json(name, document) for name, document in documents.items()}
+    companions = {name: as_json(document) for name, document in documents.items()}
+    companions["tokenizer.json"] = tokenizer_json(tokenizer.vocabulary).encode()
     header = safetensors_header([recoding.result for recoding in recodings])
     return Layout(header, recodings, 1, companions)
 
 
-def as_json(name: str, document: dict[str, Any]) -> bytes:
-    """Only the configs, which people edit, are indented: that takes Python's slow encoder."""
-    indent = None if name == "tokenizer.json" else 1
-    return json.dumps(document, ensure_ascii=False, indent=indent, check_circular=False).encode()
+def as_json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, ensure_ascii=False, indent=1).encode()
 
 
 def float_type(tensor: Tensor, recipe: Recipe | None) -> str:

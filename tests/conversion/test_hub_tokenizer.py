@@ -1,7 +1,5 @@
 """The tokenizer.json that is written for a GGUF vocabulary, run by the tokenizers package."""
 
-import json
-
 import pytest
 import tokenizers
 from support import real
@@ -13,13 +11,11 @@ from support.vocabularies import (
 )
 
 from pyengine import load_tokenizer
-from pyengine.conversion.hub_tokenizer import tokenizer_description
+from pyengine.conversion.hub_tokenizer import tokenizer_json
 
 
 def assert_exported_alike(tokenizer):
-    exported = tokenizers.Tokenizer.from_str(
-        json.dumps(tokenizer_description(tokenizer.vocabulary))
-    )
+    exported = tokenizers.Tokenizer.from_str(tokenizer_json(tokenizer.vocabulary))
     for text in [*awkward_texts(), "<s> hi<think>a</s> hi<|end|> \n hi"]:
         ids = tokenizer.encode(text, add_special=False)
         assert exported.encode(text, add_special_tokens=False).ids == ids
@@ -44,8 +40,8 @@ def test_whole_word_tokens_and_unfused_unknowns_are_kept(tmp_path):
     original = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0, "a": 1}, [], unk_token="?"))
     original.add_tokens([tokenizers.AddedToken("zq", single_word=True, normalized=False)])
     original.save(str(tmp_path / "tokenizer.json"))
-    description = tokenizer_description(load_tokenizer(tmp_path).vocabulary)
-    exported = tokenizers.Tokenizer.from_str(json.dumps(description))
+    description = tokenizer_json(load_tokenizer(tmp_path).vocabulary)
+    exported = tokenizers.Tokenizer.from_str(description)
     assert exported.encode("azq").ids == original.encode("azq").ids == [1, 0, 0]
 
 
@@ -59,6 +55,6 @@ def test_a_token_that_is_found_after_the_normalizer_stays_so(tmp_path):
     original.normalizer = tokenizers.normalizers.NFKC()
     original.add_tokens([tokenizers.AddedToken("zq", normalized=True)])
     original.save(str(tmp_path / "tokenizer.json"))
-    description = tokenizer_description(load_tokenizer(tmp_path).vocabulary)
-    exported = tokenizers.Tokenizer.from_str(json.dumps(description))
+    description = tokenizer_json(load_tokenizer(tmp_path).vocabulary)
+    exported = tokenizers.Tokenizer.from_str(description)
     assert exported.encode("aｚq").ids == original.encode("aｚq").ids == [1, 2]
