@@ -14,6 +14,7 @@ from pyengine.checkpoints.files import MappedFile, json_object
 from pyengine.checkpoints.tensor import Tensor
 
 Dialect = Literal["gguf", "hub", "ggml", "nemo"]
+_LARGE = 2**16  # values that repay handing a tensor to a thread
 
 
 class Tensors(dict[str, Tensor]):
@@ -68,16 +69,11 @@ class Checkpoint:
         names = [name for name in self.tensors if name.startswith(prefix)]
         if prefix and not names:
             raise KeyError(f"No tensor of {self.name} has a name that starts with {prefix}.")
-        from concurrent.futures import ThreadPoolExecutor
-
-        # Widening BF16 is mostly page faults, which threads take side by side.
-        with ThreadPoolExecutor(os.cpu_count(), "pyengine-tensors") as pool:
-            wide = [name for name in names if self.tensors[name].dtype == "BF16"]
-            widened = {name: pool.submit(self.tensors[name].numpy) for name in wide}
-            return {
-                name: widened[name].result() if name in widened else self.tensors[name].numpy()
-                for name in names
-            }
+        tensors = {name: self.tensors[name] for name in names}
+        widened = _side_by_side(
+            {name: t for name, t in tensors.items() if t.dtype == "BF16" and t.size >= _LARGE}
+        )
+        return {name: widened[name] if name in widened else tensors[name].numpy() for name in names}
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
         """A checkpoint on the same open files in which these tensors have other values.
@@ -125,3 +121,13 @@ class Checkpoint:
         """Close the files. Arrays that were handed out stay valid."""
         for file in self.files:
             file.close()
+
+
+def _side_by_side(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    """Widening BF16 is mostly page faults, which threads take side by side."""
+    if not tensors:
+        return {}
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(os.cpu_count(), "pyengine-tensors") as pool:
+        return dict(zip(tensors, pool.map(Tensor.numpy, tensors.values()), strict=True))

@@ -16,11 +16,23 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
 _SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
+_STRIP_COLUMNS, _STRIP_VALUES = 16, 2**13  # the least that is transposed at once
 
 
 def quietly() -> np.errstate:
     """Damaged weights become NaN or infinity, without NumPy's printed warning."""
     return np.errstate(all="ignore")
+
+
+def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy misses the cache at every value of a transposed matrix, unless it is given strips."""
+    if array.ndim != 2 or array.flags.c_contiguous or not array.flags.f_contiguous:
+        return np.ascontiguousarray(array)
+    result = np.empty(array.shape, array.dtype)
+    step = max(_STRIP_COLUMNS, _STRIP_VALUES // len(array))
+    for start in range(0, array.shape[1], step):
+        result[:, start : start + step] = array[:, start : start + step]
+    return result
 
 
 class Tensor:
@@ -86,7 +98,7 @@ class Tensor:
         data = None if self.mapped else self._loaded()
         if data is None:
             with quietly():
-                flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
+                flat = _contiguous(self._load()).reshape(-1).view(np.uint8)
             if flat.size != self.nbytes:
                 raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
             # Behind a memoryview, `data` is the base of all later views, which so keep it alive.

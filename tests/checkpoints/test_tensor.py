@@ -42,6 +42,13 @@ def test_slices_that_cannot_be_views_are_refused():
         tensor.items()
 
 
+@pytest.mark.parametrize("shape", [(0, 5), (1, 5), (5, 3), (37, 600), (3001, 3)])
+def test_a_matrix_is_transposed_whatever_its_strips(shape):
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
+    turned = Tensor.from_array("t", values).transposed().numpy()
+    np.testing.assert_array_equal(turned, values.T, strict=True)
+
+
 def test_transposing_twice_copies_nothing():
     tensor, expected = quantized("BF16")
     assert np.array_equal(tensor[0].transposed().floats(), expected[0].T)
