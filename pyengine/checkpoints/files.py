@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import mmap
 import os
@@ -149,6 +150,18 @@ def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
     except errors as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(name, " ".join(problem.split()).rstrip(".")) from error
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While a file becomes very many lists, which the collector would search again and again."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def json_object(name: str, text: bytes) -> dict[str, Any]:

@@ -10,7 +10,14 @@ import numpy as np
 from pyengine.checkpoints.archives import refuse_expansion, zip_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
-from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
+from pyengine.checkpoints.files import (
+    Cursor,
+    MappedFile,
+    Region,
+    collector_paused,
+    naturals,
+    parsing,
+)
 from pyengine.checkpoints.layout import by_name, refuse_types
 from pyengine.checkpoints.pickles import Call, read_pickle
 from pyengine.checkpoints.tensor import Tensor
@@ -48,6 +55,7 @@ def read_torch(path: Path, file: MappedFile) -> Checkpoint:
     )
 
 
+@collector_paused()
 def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[MappedFile]]:
     """The plain values and the tensors of a saved object by dotted name, and the files in use."""
     with parsing(region.name):

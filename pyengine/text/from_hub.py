@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyengine.checkpoints import Checkpoint
-from pyengine.checkpoints.files import parsing
+from pyengine.checkpoints.files import collector_paused, parsing
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.text.sentencepiece import sentencepiece_vocabulary
 from pyengine.text.splitting import PRE_TOKENIZERS, SPACE, Splitting, Step, flattened
@@ -44,6 +44,7 @@ def _read_config(checkpoint: Checkpoint) -> Json:
     return config
 
 
+@collector_paused()
 def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
     if description := checkpoint.read_json("tokenizer.json"):
         with parsing(f"tokenizer.json of {checkpoint.name}"):
@@ -114,6 +115,8 @@ def _check_spaces(splitting: Splitting) -> None:
 
 def _by_id(ids: Mapping[str, int]) -> tuple[list[str], bytearray]:
     size = _checked_size(ids.values())
+    if list(ids.values()) == list(range(size)) and "" not in ids:  # as nearly every file has them
+        return list(ids), bytearray([Kind.NORMAL]) * size
     tokens, kinds = [""] * size, bytearray([Kind.UNUSED]) * size
     normal = int(Kind.NORMAL)
     for spelling, token in ids.items():
@@ -246,7 +249,10 @@ def _with_roles(vocabulary: Vocabulary, checkpoint: Checkpoint, config: Json) ->
 
 
 def _find(tokens: Sequence[str], spelling: str | None) -> list[int]:
-    return [tokens.index(spelling)] if spelling and spelling in tokens else []
+    try:
+        return [tokens.index(spelling)] if spelling else []
+    except ValueError:
+        return []
 
 
 def _within(tokens: Sequence[str], ids: int | list[int] | None) -> list[int]:
