@@ -47,6 +47,7 @@ def llama_quantize(bench: Bench, source: Path, kind: str | None) -> Path:
 
     options, out = llama_cpp.llama_model_quantize_default_params(), bench.folder / "theirs.gguf"
     options.nthread, options.only_copy = bench.threads, kind is None
+    options.allow_requantize = True
     options.ftype = RECIPES[kind or "F16"].file_type
     if llama_cpp.llama_model_quantize(bytes(source), bytes(out), options):
         raise SystemExit(f"llama.cpp cannot rewrite {source}.")
@@ -170,6 +171,16 @@ CASES = [
         {
             OURS: lambda bench, amount: our_floats(bench.converted("Q4_K_M"), amount),
             "gguf": lambda bench, amount: gguf_floats(bench.converted("Q4_K_M"), amount),
+        },
+    ),
+    Case(
+        "convert, fsync",
+        named("F16", "Q4_0"),
+        {
+            OURS: lambda bench, kind: pyengine.convert(
+                bench.path, bench.folder / "ours.gguf", quantize=kind, threads=bench.threads
+            ),
+            PEER: lambda bench, kind: sync(llama_quantize(bench, bench.path, kind)),
         },
     ),
     Case(

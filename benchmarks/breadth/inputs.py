@@ -38,6 +38,10 @@ def word(size: int, random: Random) -> str:
     return "".join(random.choices(string.ascii_lowercase, k=size))
 
 
+def numbers(size: int, random: Random) -> str:
+    return "".join(random.choices(string.digits + " ,.", k=size))
+
+
 def mixed(size: int, random: Random) -> str:
     """About `size` bytes of prose, code, CJK, made-up Cyrillic words and one very long word."""
     tenth = size // 10

@@ -18,6 +18,7 @@ TEXTS = {
     "a sentence": (inputs.prose, 12),
     "100 kB of code": (inputs.code, 10**5),
     "100 kB of CJK": (inputs.cjk, 10**5),
+    "100 kB of numbers": (inputs.numbers, 10**5),
     "a word of 100 kB": (inputs.word, 10**5),
     "1 MB of all kinds": (inputs.mixed, 10**6),
 }
