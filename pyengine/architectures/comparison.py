@@ -42,8 +42,10 @@ def _form(operation: Operation, order: list[Operation]) -> tuple[object, ...]:
 
 def _same_numbers(one: Operation, other: Operation) -> bool:
     """GGUF's settings are float32, and a pair that rope leaves alone has a frequency near 0."""
-    numbers = (
+    ours, theirs = (
         np.concatenate([each.factors, *(x for x in each.inputs if not isinstance(x, Value))])
         for each in (one, other)
     )
-    return np.allclose(next(numbers), next(numbers), rtol=1e-5, atol=1e-20, equal_nan=True)
+    if ours.tobytes() == theirs.tobytes():  # nearly always, and far quicker to ask
+        return True
+    return np.allclose(ours, theirs, rtol=1e-5, atol=1e-20, equal_nan=True)

@@ -149,7 +149,9 @@ class Network:
             metadata = {f"{self.architecture}.{key}": value for key, value in keys.items()}
             tensors = {name: self.tensors[name] for name in self._weight_names} | factors
             copy = replace(self, metadata=metadata, tensors=tensors, promised=promised)
-            passes = [(self._trace(long=long), copy._trace(long=long)) for long in (False, True)]
+            passes = [(self._usual, copy._usual)]
+            if self.model.rope.two_regimes or copy.model.rope.two_regimes:
+                passes.append((self._trace(long=True), copy._trace(long=True)))
         except Error as error:
             raise UnsupportedModelError(f"{problem}. Save a GGUF. ({error})") from None
         for (_, ours), (_, theirs) in passes:
