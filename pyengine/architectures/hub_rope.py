@@ -54,25 +54,29 @@ def to_gguf(stated: Settings, head_size: int, kinds: Mapping[str, Scaling]) -> d
     return keys | scaling(stated, size)
 
 
-def to_hub(source: rope.Rope, head_size: int) -> dict[str, Any]:
+def to_hub(source: rope.Rope, head_size: int, *, only_longrope: bool = False) -> dict[str, Any]:
+    """`only_longrope`: the family's config takes no other kind of scaling."""
     stated: dict[str, Any] = {"rope_type": "default", "rope_theta": source.base}
     if source.size != head_size:
         stated["partial_rotary_factor"] = source.size / head_size
     short, long = source.slowdown(long=False), source.slowdown(long=True)
     stretch = {ORIGINAL: source.original_context, "attention_factor": source.magnitude}
+    # LongRoPE can state any factors, such as Llama 3's, whose formula GGUF does not keep.
+    factors = {"short_factor": short.tolist(), "long_factor": long.tolist()}
+    longrope = stated | {"rope_type": "longrope"} | stretch | factors
+    if only_longrope and (short != 1).any():
+        return longrope
     if (unrotated := short > UNROTATED / 2).any():
         stated |= {
             "rope_type": "proportional",
             "partial_rotary_factor": 1 - float(unrotated.mean()),
         }
         return stated | ({"factor": float(short[0])} if short[0] != 1 else {})
-    if source.kind == "yarn" and not source.divisors:
+    if source.kind == "yarn" and not (source.divisors or only_longrope):
         turns = dict(zip(("beta_fast", "beta_slow"), source.turns(), strict=True))
         return stated | {"rope_type": "yarn", "factor": source.factor} | stretch | turns
     if source.divisors or source.magnitude != 1:
-        # LongRoPE can state any factors, such as Llama 3's, whose formula GGUF does not keep.
-        factors = {"short_factor": short.tolist(), "long_factor": long.tolist()}
-        return stated | {"rope_type": "longrope"} | stretch | factors
+        return longrope
     return stated | ({"rope_type": "linear", "factor": source.factor} if source.factor != 1 else {})
 
 

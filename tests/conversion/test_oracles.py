@@ -7,7 +7,7 @@ from support import real
 from support.containers import torch_bytes, write_gpt2_ggml, write_llama_ggml
 from support.megatron import megatron_model, write_nemo
 from support.models import FAMILIES, tiny_model
-from support.variants import llama_cpp_logits, torch_logits, transformers_model
+from support.variants import LLAMA3, TOKENS, llama_cpp_logits, torch_logits, transformers_model
 
 import pyengine
 from pyengine.conversion import QUANTIZE_TYPES
@@ -51,6 +51,15 @@ def test_every_family_keeps_its_logits_in_both_formats(family, tmp_path):
     assert relative_error(llama_cpp_logits(path), expected) < 5e-3  # it caches keys as F16
     back = pyengine.convert(path, tmp_path / "back" / "model.safetensors")
     assert relative_error(transformers_logits(back.parent), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["linear", "llama3", "proportional"])
+def test_a_phi3_states_any_rope_scaling_as_transformers_takes_it(kind, tmp_path):
+    scaling = (LLAMA3 if kind == "llama3" else {}) | {"rope_type": kind, "factor": 4.0}
+    folder = tiny_model("phi3", tmp_path / "source", rope_scaling=scaling)
+    back = pyengine.convert(folder, tmp_path / "back" / "model.safetensors")
+    with pyengine.load(folder, threads=1) as model:
+        assert relative_error(transformers_logits(back.parent), model.logits(TOKENS)) < 5e-3
 
 
 def write_megatron(path, folder):

@@ -38,4 +38,7 @@ class Hub(Translation):
         return ["attn_qkv.weight"]
 
     def config(self, model: Decoder) -> dict[str, Any]:
-        return super().config(model) | {hub_rope.ORIGINAL: model.rope.original_context}
+        return super().config(model) | {
+            "rope_parameters": hub_rope.to_hub(model.rope, model.head_size, only_longrope=True),
+            hub_rope.ORIGINAL: model.rope.original_context,
+        }
