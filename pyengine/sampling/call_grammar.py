@@ -111,8 +111,7 @@ class _Arguments:
         if string is None:
             words = self._with_words(schema, also_json=True)
             return f'{opener} {words} {quoted(XML_CLOSER)} "\\n"'
-        text = _text(string.schema)
-        text = either(text, '"null"', '"None"') if string.nullable else text
+        text = either(_text(string.schema), *map(quoted, string.nulls))
         return f'{opener} {self._rules.until(text, XML_CLOSER)} "\\n"'
 
     def _with_words(self, schema: Any, also_json: bool) -> str:

@@ -104,7 +104,7 @@ class _Reader:
                 self._take(XML_CLOSER)
             else:
                 text = self._until(XML_CLOSER)
-                yield key, None if string.nullable and text in ("null", "None") else text
+                yield key, None if text in string.nulls else text
             self._take("\n")
 
     def _value(self) -> Any:

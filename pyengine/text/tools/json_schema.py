@@ -61,7 +61,9 @@ def is_plain_string(schema: Any) -> bool:
         return False
     rules = keywords(schema) - {"type"}
     if rules in ({"enum"}, {"const"}):
-        return all(isinstance(choice, str) for choice in choices(schema))
+        kinds = schema.get("type", "string")
+        allowed = "string" in (kinds if isinstance(kinds, list | tuple) else [kinds])
+        return allowed and all(isinstance(choice, str) for choice in choices(schema))
     return schema.get("type") == "string" and rules <= {"minLength", "maxLength", "pattern"}
 
 
@@ -75,7 +77,7 @@ def choices(schema: JsonSchema) -> list[Any]:
 
 class BareString(NamedTuple):
     schema: JsonSchema
-    nullable: bool
+    nulls: list[str]  # the texts that mean null
 
 
 def bare_string(schema: Any, root: JsonSchema) -> BareString | None:
@@ -83,5 +85,7 @@ def bare_string(schema: Any, root: JsonSchema) -> BareString | None:
     branches = alternatives(schema, root)
     others = [branch for branch in branches if not is_type(branch, "null")]
     if len(others) == 1 and is_plain_string(others[0]):
-        return BareString(others[0], len(branches) > 1)
+        words = ["null", "None"] if len(branches) > 1 else []
+        nulls = [word for word in words if word not in choices(others[0])]
+        return BareString(others[0], nulls)
     return None

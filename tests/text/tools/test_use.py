@@ -304,3 +304,23 @@ def unimported(city: "Town"):  # noqa: F821
 def test_bad_tools_are_refused_by_name(tools, choice, named, use, grammars):
     with pytest.raises((TypeError, ValueError), match=named):
         grammars.constraint(None, use("lfm2", tools, choice))
+
+
+def with_optional(schema):
+    properties = {"p": {"anyOf": [schema, {"type": "null"}]}}
+    return [{"name": "f", "parameters": {"type": "object", "properties": properties}}]
+
+
+@pytest.mark.parametrize(("text", "value"), [("None", "None"), ("null", None)])
+def test_a_choice_that_is_spelled_like_null_stays_a_string(text, value, use):
+    parser = use("qwen35", with_optional({"enum": ["None", "Low"]})).parser()
+    parser.push(f"<tool_call>\n<function=f>\n<parameter=p>\n{text}\n</parameter>\n</function>\n")
+    parser.push("</tool_call>")
+    parser.finish()
+    assert parser.calls[0].arguments == {"p": value}
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_choices_that_are_not_of_their_type_are_refused(family, use, grammars):
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        grammars.constraint(None, use(family, with_optional({"type": "integer", "enum": ["1"]})))
