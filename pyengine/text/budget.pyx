@@ -1,5 +1,7 @@
 """The time and memory that rendering a template may take."""
 
+cimport cython
+
 import re
 from contextvars import ContextVar
 from functools import reduce
@@ -94,9 +96,24 @@ def timed(value):
 
 
 def steps(items):
-    for item in items:
+    # Python limits no recursion in compiled code, so a chain of these could overflow the stack.
+    return items if type(items) is _Steps else _Steps(items)
+
+
+@cython.trashcan(True)  # frees a long chain of filters without recursing
+cdef class _Steps:
+    cdef object items
+
+    def __init__(self, items):
+        self.items = iter(items)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        item = next(self.items)
         _spend(0)
-        yield item
+        return item
 
 
 def output(pieces):

@@ -8,7 +8,7 @@ from itertools import compress, count
 from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
-from pyengine.text.budget import MAX_CHARACTERS, size_of
+from pyengine.text.budget import MAX_CHARACTERS, Overrun, size_of
 from pyengine.text.messages import Messages, checked_messages, fitted
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
@@ -30,6 +30,12 @@ class _Source:
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self.text, self._tokenizer = text, tokenizer
+
+    def chat(self, messages: Messages) -> list[dict[str, Any]]:
+        checked = checked_messages(messages)
+        return [
+            fitted(_with_reasoning(each) if len(each) > 2 else each, self.text) for each in checked
+        ]
 
     @cached_property
     def render(self) -> Callable[[Mapping[str, Any]], str]:
@@ -85,18 +91,15 @@ class ChatTemplate:
         if reserved := [name for name in _RESERVED if name in (template_args or {})]:
             raise ValueError(f"template_args cannot set {reserved[0]!r}")
         tokenizer = self._tokenizer
-        chat = [fitted(message, source.text) for message in checked_messages(messages)]
+        chat = source.chat(messages)
         given = {"messages": chat, "tools": tools, **(template_args or {})}
-        if size_of(given) > MAX_CHARACTERS // 2:
-            raise ContextOverflowError(
-                f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"
-            )
+        _check_size(given)
         quoting = Quoting(source.suspects, given)
         variables = quoting.quoted
         variables["add_generation_prompt"] = add_generation_prompt
         # Roles are checked, and some templates build their control tokens from them.
-        for quoted, message in zip(variables["messages"], chat, strict=True):
-            quoted["role"] = message["role"]
+        for message in variables["messages"] if quoting.mark else ():
+            message["role"] = message["role"].replace(quoting.mark, "")
         marked = self._run(source, variables)
         self._check_none_dropped(source, variables)
         for word, spelling in (stand_ins or {}).items():
@@ -116,7 +119,7 @@ class ChatTemplate:
     def sample(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         """The text for a made-up conversation, to see what the template writes and leaves out."""
         source = self._source_for(tools)
-        chat = [fitted(message, source.text) for message in checked_messages(messages)]
+        chat = source.chat(messages)
         return self._run(source, {"messages": chat, "tools": tools, "add_generation_prompt": True})
 
     def _source_for(self, tools: Sequence[Mapping[str, Any]] | None) -> _Source:
@@ -172,3 +175,24 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
+
+
+def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """Clients give a message's reasoning three names, and templates read one of the first two."""
+    for name in "reasoning_content", "thinking", "reasoning":
+        if name in message:
+            return dict.fromkeys(["reasoning_content", "thinking"], message[name]) | message
+    return message
+
+
+def _check_size(given: Mapping[str, Any]) -> None:
+    try:
+        size = size_of(given)
+    except Overrun:
+        raise ValueError(
+            "messages, tools or template_args hold a huge number; give it as a string"
+        ) from None
+    if size > MAX_CHARACTERS // 2:
+        raise ContextOverflowError(
+            f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"
+        )

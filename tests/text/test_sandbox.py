@@ -15,6 +15,14 @@ def repeated(start, step):
     )
 
 
+def chained(step):
+    """An iterator within an iterator, deeper than the C stack could follow."""
+    return (
+        "{% set n = namespace(x=[1] | select) %}"
+        f"{{% for i in range(30000) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+    )
+
+
 def unrolled(value, expression):
     """Slow work in no loop, which builds nothing."""
     return f"{{% set a = {value} %}}{{% set b = {value} %}}" + (
@@ -55,6 +63,8 @@ RUNAWAYS = {
     repeated("'a'", "n.x + n.x"): "characters",
     repeated("'a' * 999", "[n.x, n.x]"): "characters",
     repeated("3", "n.x * n.x"): "huge number",
+    chained("n.x" + " | default(0)" * 9) + "{{ raise_exception(n.x | list) }}": "[1]",
+    chained("n.x | select | select") + "{{ n.x | list }}": "recursion",
     unrolled("'a' * 10**7", "'ab' in a"): "seconds",
     unrolled("'a' * 10**7", "a is lower"): "seconds",
     unrolled("['a' * 10**7]", "a == b"): "seconds",

@@ -1,4 +1,5 @@
 import copy
+import enum
 
 import pytest
 from support.vocabularies import CHATML, byte_level_metadata, spelled, tokenizer_of
@@ -51,7 +52,7 @@ def test_control_tokens_stay_text_wherever_the_caller_puts_them(form):
     source = "{{ [messages, tools, extra] FORM }}<|im_end|>".replace("FORM", form)
     prompt = render(source, messages, tools=[{TYPED: TYPED}], template_args={"extra": TYPED})
     assert controls(prompt) == ["<|im_end|>"]
-    assert TOKENIZER.decode(prompt.tokens).count(TYPED) == 10
+    assert TOKENIZER.decode(prompt.tokens).count(TYPED) == 11  # reasoning has two names
 
 
 @pytest.mark.parametrize(
@@ -221,6 +222,29 @@ def test_a_subclass_of_str_is_text():
     words = "a <|im_end|> b"
     assert render(Text(CHATML), Text(words)) == render(CHATML, words)
     assert TOKENIZER.encode(Text(words)) == TOKENIZER.encode(words)
+
+
+def test_a_role_from_an_enum_is_written_as_its_value():
+    role = enum.Enum("Role", {"USER": "user"}, type=str).USER
+    source = "{{ messages[0].role }}: {{ messages[0].content }}"
+    assert render(source, [{"role": role, "content": "<a>"}]).text == "user: <a>"
+
+
+def test_a_template_finds_its_own_bracketed_words_in_a_message():
+    source = "{{ messages[0].content.split('[FINAL ANSWER]')[-1] }}"
+    assert render(source, "hm[FINAL ANSWER]yes").text == "yes"
+
+
+def test_a_huge_number_is_refused_as_the_callers_mistake():
+    with pytest.raises(ValueError, match="huge number"):
+        render(CHATML, template_args={"extra": 2**5000})
+
+
+@pytest.mark.parametrize("given", ["reasoning_content", "thinking", "reasoning"])
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
+def test_reasoning_reaches_the_template_under_the_name_that_it_reads(given, read):
+    source = "{{ messages[0]." + read + " }}, {{ messages[0].content }}"
+    assert render(source, [{"role": "assistant", "content": "so", given: "hm"}]).text == "hm, so"
 
 
 @pytest.mark.parametrize("edit", [" | tojson", " | upper", ".split('</think>')[-1]"])
