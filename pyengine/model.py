@@ -20,7 +20,7 @@ from pyengine.runtime.engine import engine
 from pyengine.runtime.info import ModelInfo, PhaseProfile
 from pyengine.runtime.reply import Reply
 from pyengine.runtime.stream import CLOSED, Stream
-from pyengine.sampling import Options, recommended_options
+from pyengine.sampling import Options, recommended_options, suppressed_tokens
 from pyengine.text import ChatTemplate, EndTokens, Messages, load_tokenizer
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def load(
     overrides: Mapping[str, object] | None = None,
     comm: Intracomm | None = None,
     split: Sequence[float] | None = None,
-    rank_timeout: float = 30,
+    rank_timeout: float | None = None,
 ) -> Model:
     """Load a model from a file of any container, a folder, a hub id or an open checkpoint.
 
@@ -77,6 +77,7 @@ def load(
             Rank 0 gets the model; the others serve it until it is closed, then raise SystemExit.
         split: Each rank's share of the weights. The default is equal shares.
         rank_timeout: The seconds for which a rank may be silent before the job is ended.
+            The default is 30.
     """
     started = perf_counter()
     opener = loading.opener(comm, split, rank_timeout, stored=cache_dir is not None)
@@ -110,7 +111,8 @@ def load(
             memory_limit=memory_limit,
             cache_dir=cache_dir,
         )
-        calls = Calls(*running, words, template, recommended_options(checkpoint))
+        suppressed = suppressed_tokens(checkpoint, blueprint.network.vocabulary_size)
+        calls = Calls(*running, words, template, recommended_options(checkpoint), suppressed)
         model = Model(blueprint, calls, files.pop_all(), chat_template)
     _log_loaded(model.info, blueprint, perf_counter() - started)
     return model

@@ -35,6 +35,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    options.refuse_idle_flags(args)
     if sys.stdin is None:
         raise OSError("standard input is closed")
     interactive = sys.stdin.isatty() or args.pipeline  # mpiexec makes a terminal a pipe

@@ -44,3 +44,13 @@ def _parse(option: pyengine.Option, text: str) -> Any:
 
 def chosen_options(args: Namespace) -> dict[str, Any]:
     return {name: value for name in pyengine.OPTIONS if (value := getattr(args, name)) is not None}
+
+
+def refuse_idle_flags(args: Namespace) -> None:
+    """For commands whose options hold for every reply. A server's requests may set their own."""
+    if args.draft is not None and args.speculate is False:
+        raise ValueError("--draft does nothing with --no-speculate; leave one out")
+    if args.cache_dir is not None and args.cache is False:
+        raise ValueError("--cache-dir does nothing with --no-cache; leave one out")
+    if args.parallel_tool_calls is not None and not args.tools:
+        raise ValueError("--parallel-tool-calls and --no-parallel-tool-calls need --tools")

@@ -20,6 +20,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    options.refuse_idle_flags(args)
+    if args.raw and args.chat_template is not None:
+        raise ValueError("--chat-template does nothing with --raw; leave one out")
     prompt = _prompt(args)
     if not prompt.strip() and not (args.raw and (prompt or args.prompt)):
         raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")

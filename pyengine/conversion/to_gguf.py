@@ -12,7 +12,7 @@ from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
 from pyengine.conversion.encoding import Recoding, commonest_type
 from pyengine.conversion.output import Layout
 from pyengine.conversion.recipes import RECIPES, Recipe, is_matrix, matrix_types
-from pyengine.sampling import GGUF_KEYS, recommended_options
+from pyengine.sampling import GGUF_KEYS, SUPPRESSED_KEY, recommended_options, suppressed_tokens
 from pyengine.text import Tokenizer, gguf_metadata
 
 FILE_TYPE = "general.file_type"
@@ -33,7 +33,7 @@ def gguf_layout(
     metadata = {
         "general.name": name_of(network, tokenizer, checkpoint),
         **with_tokenizer(network, tokenizer),
-        **sampling_keys(checkpoint),
+        **sampling_keys(checkpoint, network.vocabulary_size),
         **({FILE_TYPE: recipe.file_type} if recipe else kept_file_type(network, recodings)),
         "general.quantization_version": 2,
     }
@@ -73,8 +73,11 @@ def with_tokenizer(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
     return kept | gguf_metadata(tokenizer, network.vocabulary_size, network.architecture)
 
 
-def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {
+def sampling_keys(checkpoint: Checkpoint, vocabulary_size: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {
         GGUF_KEYS[name]: np.int32(value) if isinstance(value, int) else value
         for name, value in recommended_options(checkpoint).items()
     }
+    if suppressed := suppressed_tokens(checkpoint, vocabulary_size):
+        keys[SUPPRESSED_KEY] = np.array(suppressed, np.int32)
+    return keys

@@ -10,7 +10,7 @@ from pyengine.conversion.encoding import Recoding, commonest_type
 from pyengine.conversion.hub_tokenizer import tokenizer_config, tokenizer_json
 from pyengine.conversion.output import Layout
 from pyengine.conversion.recipes import Recipe
-from pyengine.sampling import recommended_options
+from pyengine.sampling import recommended_options, suppressed_tokens
 from pyengine.text import Tokenizer
 
 TORCH_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -28,7 +28,7 @@ def hub_layout(
     special = special_tokens(tokenizer)
     documents = {
         "config.json": config | special | {"dtype": TORCH_TYPES[commonest_type(recodings)]},
-        "generation_config.json": special | sampling_settings(checkpoint),
+        "generation_config.json": special | sampling_settings(checkpoint, network.vocabulary_size),
         "tokenizer_config.json": tokenizer_config(tokenizer.vocabulary),
     }
     if network.pooling:
@@ -60,9 +60,11 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def sampling_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def sampling_settings(checkpoint: Checkpoint, vocabulary_size: int) -> dict[str, Any]:
     options = dict(recommended_options(checkpoint))
-    settings = {}
+    settings: dict[str, Any] = {}
+    if suppressed := suppressed_tokens(checkpoint, vocabulary_size):
+        settings["suppress_tokens"] = suppressed
     if "repeat_penalty" in options:
         settings["repetition_penalty"] = options["repeat_penalty"]
     if options.get("temperature") == 0:

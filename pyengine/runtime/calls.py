@@ -15,7 +15,7 @@ import numpy as np
 from pyengine.errors import ContextOverflowError
 from pyengine.native.graph import Floats
 from pyengine.runtime.engine import engine
-from pyengine.runtime.feed import Feed, FeedRequest
+from pyengine.runtime.feed import THE_INPUT, Feed, FeedRequest, named
 from pyengine.runtime.generation import Generation
 from pyengine.runtime.info import ModelInfo
 from pyengine.runtime.memory import make_room_for_grammars
@@ -52,6 +52,7 @@ class Calls:
         tokenizer: Tokenizer,
         template: ChatTemplate,
         recommended: Options,
+        suppressed: Iterable[int],
     ) -> None:
         self.info = info
         self.scheduler = scheduler
@@ -59,12 +60,15 @@ class Calls:
         self.template = template
         self._draft = draft
         self._recommended = recommended
+        self._bans = dict.fromkeys(suppressed, -math.inf)
         self._grammars = Grammars(tokenizer, info.vocabulary_size)
         self._room_for_grammars = scheduler.pool.limit == math.inf
         self._closed = threading.Event()
 
     def options(self, given: Mapping[str, object], *, chat: bool) -> Options:
-        return resolve_options(given, self._recommended, chat=chat)
+        options = resolve_options(given, self._recommended, chat=chat)
+        options["logit_bias"] = {**options["logit_bias"], **self._bans}
+        return options
 
     def render(self, messages: Messages, given: Options, add_generation_prompt: bool) -> list[int]:
         options = self.options(given, chat=True)
@@ -116,7 +120,7 @@ class Calls:
     def run(self, feeds: Sequence[Feed]) -> None:
         """Compute the feeds together, and wait for them all."""
         for feed in feeds:
-            self._check(feed.tokens)
+            self._check(feed.tokens, subject=feed.subject)
         requests = [FeedRequest(feed) for feed in feeds]
         self.scheduler.submit(requests)
         wait_for(requests)
@@ -132,7 +136,7 @@ class Calls:
         self.run([Feed(tokens, len(tokens), receive, cache=False)])
         return logits
 
-    def refuse_hopeless(self, parts: Iterable[object]) -> None:
+    def refuse_hopeless(self, parts: Iterable[object], subject: str = THE_INPUT) -> None:
         """Raise for an input whose texts are far too long, without tokenizing them all."""
         texts = [part for part in parts if isinstance(part, str)]
         most, count = 2 * self.info.context_length + _COUNTED_EXACTLY, 0
@@ -140,15 +144,15 @@ class Calls:
             for start in range(0, len(text), _SLICE):
                 count += len(self.tokenizer.encode(text[start : start + _SLICE], add_special=False))
                 if count > most:
-                    raise self._overflow(f"The input has more than {most} tokens", "")
+                    raise self._overflow(f"{subject} has more than {most} tokens", "")
 
     def within_reach(self, texts: str | Iterable[T]) -> str | list[T]:
         """One text, or a list of several, none of which is hopelessly long."""
         if isinstance(texts, Mapping):
             raise TypeError("Expected a str or a list of texts, not a dict.")
         checked = texts if isinstance(texts, str) else list(texts)
-        for text in [checked] if isinstance(checked, str) else checked:
-            self.refuse_hopeless([text])
+        for subject, text in named(checked):
+            self.refuse_hopeless([text], subject)
         return checked
 
     def close(self) -> None:
@@ -176,9 +180,9 @@ class Calls:
             "Messages go to chat, and a list of prompts to generate_batch."
         )
 
-    def _check(self, tokens: Sequence[int], advice: str = "") -> None:
+    def _check(self, tokens: Sequence[int], advice: str = "", subject: str = THE_INPUT) -> None:
         if len(tokens) > self.info.context_length:
-            raise self._overflow(f"The input has {len(tokens)} tokens", advice)
+            raise self._overflow(f"{subject} has {len(tokens)} tokens", advice)
         size = self.info.vocabulary_size
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < size:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Floats
-from pyengine.runtime.feed import Feed
+from pyengine.runtime.feed import Feed, named
 from pyengine.runtime.scoring import Run, Text, tokens_of
 from pyengine.text.tokenizer import Tokenizer
 
@@ -24,8 +24,6 @@ def embed(
     pooling: str | None = None,
 ) -> Floats:
     """Rows of unit length, one a text; a lone string gives a lone vector."""
-    if isinstance(texts, str):
-        return embed(run, tokenizer, [texts], declared, width, pooling).reshape(width)
     if pooling not in (None, *POOLINGS):
         raise ValueError(f"pooling must be 'mean' or 'last', not {pooling!r:.60}")
     pooling = pooling or declared or "mean"
@@ -33,18 +31,21 @@ def embed(
         raise UnsupportedModelError(
             f"the model declares {pooling!r:.60} pooling; pass pooling='mean' or 'last'"
         )
-    sums = np.zeros((len(texts), width))
+    many = named(texts)
+    sums = np.zeros((len(many), width))
     feeds = []
-    for index, text in enumerate(texts):
+    for total, (subject, text) in zip(sums, many, strict=True):
         tokens = tokens_of(tokenizer, text)
         if not tokens:
-            raise ValueError(f"texts[{index}] is empty, so there is nothing to embed")
+            raise ValueError(f"{subject} is empty, so there is nothing to embed")
         wanted = len(tokens) if pooling == "mean" else 1
-        feeds.append(Feed(tokens, wanted, _adding_to(sums[index]), "hidden", cache=False))
+        feeds.append(
+            Feed(tokens, wanted, _adding_to(total), "hidden", cache=False, subject=subject)
+        )
     run(feeds)
     lengths = np.linalg.norm(sums, axis=1, keepdims=True)
     vectors: Floats = (sums / np.maximum(lengths, 1e-30)).astype(np.float32)
-    return vectors
+    return vectors.reshape(width) if isinstance(texts, str) else vectors
 
 
 def _adding_to(total: NDArray[np.float64]) -> Callable[[int, Floats], None]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pyengine.errors import ModelFileError
 from pyengine.native import Segment, all_finite
 from pyengine.native.graph import Floats
 from pyengine.runtime.request import Output, Request
 from pyengine.runtime.state import State
+
+T = TypeVar("T")
+THE_INPUT = "The input"
 
 
 class Feed(NamedTuple):
@@ -24,6 +27,14 @@ class Feed(NamedTuple):
     receive: Callable[[int, Floats], None]
     output: Output = "logits"
     cache: bool = True
+    subject: str = THE_INPUT  # what an error calls the tokens
+
+
+def named(texts: str | Sequence[T]) -> list[tuple[str, str | T]]:
+    """A lone text or each of a list, with what an error calls it."""
+    if isinstance(texts, str):
+        return [(THE_INPUT, texts)]
+    return [(f"texts[{index}]", text) for index, text in enumerate(texts)]
 
 
 class FeedRequest(Request):

@@ -23,21 +23,24 @@ if TYPE_CHECKING:
     from pyengine.runtime.draft_model import DraftModel
 
 PREFIX_BUDGET = 256_000_000  # beside the latest conversation, where no memory_limit decides
+RANK_TIMEOUT = 30
 
 
 def opener(
-    comm: Intracomm | None, split: Sequence[float] | None, timeout: float, *, stored: bool
+    comm: Intracomm | None, split: Sequence[float] | None, timeout: float | None, *, stored: bool
 ) -> Callable[..., Blueprint]:
     """What opens the model, given Blueprint's arguments: in this process, or over `comm`."""
     if comm is None and split is not None:
         raise ValueError("split shares a model among ranks, so it needs comm (or --pipeline)")
+    if comm is None and timeout is not None:
+        raise ValueError("rank_timeout limits a rank's silence, so it needs comm (or --pipeline)")
     if comm is None or comm.size == 1:
         return Blueprint
     if stored:
         raise ValueError("cache_dir cannot be used with a model that is split over ranks")
     from pyengine.runtime.pipeline.blueprint import open_on_ranks
 
-    return partial(open_on_ranks, comm, split, timeout)
+    return partial(open_on_ranks, comm, split, RANK_TIMEOUT if timeout is None else timeout)
 
 
 def start(

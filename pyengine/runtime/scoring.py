@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyengine.native.graph import Floats
-from pyengine.runtime.feed import Feed
+from pyengine.runtime.feed import Feed, named
 from pyengine.sampling.continuation import encode_continuation
 from pyengine.sampling.logprobs import log_total
 from pyengine.text.template import ChatTemplate
@@ -136,8 +136,8 @@ def classify(
     Small models favour some labels whatever the text says. `calibrate` divides that bias out,
     measuring it on a text with no content.
     """
-    many = [texts] if isinstance(texts, str) else list(texts)
-    if not all(isinstance(text, str) for text in many):
+    many = named(texts)
+    if not all(isinstance(text, str) for _, text in many):
         raise TypeError("classify takes a str or a list of them")
     if isinstance(labels, str | Mapping) or not all(isinstance(label, str) for label in labels):
         raise TypeError(f"labels must be a list of strings, not {labels!r:.60}")
@@ -145,9 +145,10 @@ def classify(
         raise ValueError(f"labels must be two or more, distinct and not blank: {labels!r:.80}")
     opening = f"{instruction or 'Classify the text.'} The labels are: {', '.join(labels)}."
     spellings = _spellings(tokenizer, labels)
+    blank = [("Even a blank text", "N/A")] if calibrate else []
     trees = [
-        _LabelTree(_prompt(tokenizer, template, opening, text), spellings)
-        for text in (["N/A", *many] if calibrate else many)
+        _LabelTree(_prompt(tokenizer, template, opening, text), spellings, subject)
+        for subject, text in blank + many
     ]
     run([feed for tree in trees for feed in tree.feeds()])
     bias = trees.pop(0).logprobs(labels) if calibrate else 0.0
@@ -181,8 +182,9 @@ def _spellings(tokenizer: Tokenizer, labels: Sequence[str]) -> dict[Path, str]:
 class _LabelTree:
     """The labels' tokens as a tree that grows from the prompt, with a probability on each edge."""
 
-    def __init__(self, prompt: list[int], spellings: dict[Path, str]) -> None:
+    def __init__(self, prompt: list[int], spellings: dict[Path, str], subject: str) -> None:
         self._prompt, self._spellings = prompt, spellings
+        self._subject = f"{subject}, with the instruction and labels,"
         self._edges: dict[Path, dict[int, float]] = {}
         for path in spellings:
             for depth, token in enumerate(path):
@@ -195,7 +197,8 @@ class _LabelTree:
         for path in sorted(self._edges, key=len, reverse=True):
             if new := {path[:depth] for depth in range(len(path) + 1)} - covered:
                 covered |= new
-                feeds.append(Feed([*self._prompt, *path], len(new), self._receiver(path)))
+                tokens = [*self._prompt, *path]
+                feeds.append(Feed(tokens, len(new), self._receiver(path), subject=self._subject))
         return feeds
 
     def _receiver(self, path: Path) -> Callable[[int, Floats], None]:

@@ -1,7 +1,12 @@
 """From logits to a token: the options, the sampler, and grammars that constrain it."""
 
 from pyengine.sampling.constraint import Constraint, Grammars
-from pyengine.sampling.defaults import GGUF_KEYS, recommended_options
+from pyengine.sampling.defaults import (
+    GGUF_KEYS,
+    SUPPRESSED_KEY,
+    recommended_options,
+    suppressed_tokens,
+)
 from pyengine.sampling.logprobs import Logprob, token_logprob
 from pyengine.sampling.options import (
     OPTIONS,
@@ -16,6 +21,7 @@ from pyengine.sampling.sampler import Sampler
 __all__ = [
     "GGUF_KEYS",
     "OPTIONS",
+    "SUPPRESSED_KEY",
     "Constraint",
     "Grammar",
     "Grammars",
@@ -26,5 +32,6 @@ __all__ = [
     "check_option",
     "recommended_options",
     "resolve_options",
+    "suppressed_tokens",
     "token_logprob",
 ]

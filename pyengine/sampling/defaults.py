@@ -1,6 +1,7 @@
 """The sampling that a model's makers recommend."""
 
 import logging
+import operator
 from typing import TYPE_CHECKING, Any, cast
 
 from pyengine.sampling.options import Options, check_option
@@ -18,6 +19,7 @@ GGUF_KEYS = {
     "repeat_penalty": "general.sampling.penalty_repeat",
     "repeat_last_n": "general.sampling.penalty_last_n",
 }
+SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 _HUB_KEYS = {name: name for name in GGUF_KEYS} | {"repeat_penalty": "repetition_penalty"}
 # A recommendation leaves out what transformers assumes, and GGUF files copy only what it states.
 _UNSTATED = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -41,6 +43,19 @@ def recommended_options(checkpoint: "Checkpoint") -> Options:
     if "repeat_penalty" in options:
         options.setdefault("repeat_last_n", -1)
     return cast(Options, options)
+
+
+def suppressed_tokens(checkpoint: "Checkpoint", vocabulary_size: int) -> list[int]:
+    """The tokens that the model must never write. Ids that it has no row for are passed over."""
+    stated: Any = checkpoint.metadata.get(SUPPRESSED_KEY)
+    if stated is None:
+        stated = checkpoint.read_json("generation_config.json").get("suppress_tokens") or ()
+    try:
+        tokens = set(map(operator.index, stated))
+    except TypeError:
+        log.warning("Not following suppress_tokens of %s: it is no list of ids", checkpoint.name)
+        return []
+    return sorted(token for token in tokens if 0 <= token < vocabulary_size)
 
 
 def _from_generation_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,10 @@ class Sampler:
         tokens = likeliest(logits, 1 if self._greedy else self._top_k or _FEW)
         best = logits.item(tokens.item(0))
         if best == -math.inf:
-            raise Error("no token is left to choose: logit_bias bans all that the reply allows")
+            raise Error(
+                "no token is left to choose: logit_bias bans all that the reply allows, "
+                "or the model's suppress_tokens does"
+            )
         if self._greedy:
             return tokens.item(0)
         return self._draw(logits, tokens, best, uniform(self.seed, position))

@@ -42,6 +42,11 @@ class Settings:
                 )
         if self.api_key is not None and not self.api_key.strip():
             raise ValueError("the API key is empty; give one, or leave the setting out")
+        if self.api_key and self.allow_anyone_without_key:
+            raise ValueError(
+                "--allow-anyone-without-key does nothing with a key "
+                "(--api-key or $PYENGINE_API_KEY); leave one out"
+            )
         if not (_is_loopback(self.host) or self.api_key or self.allow_anyone_without_key):
             raise ValueError(
                 f"listening on {self.host!r} would let other machines use the model; "

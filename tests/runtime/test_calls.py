@@ -62,3 +62,16 @@ def test_a_banned_token_is_not_emitted_although_a_schema_forces_it(model, logpro
     banned = dict.fromkeys(model.tokenize("Z"), -math.inf)
     with pytest.raises(pyengine.Error, match="logit_bias bans"):
         model.generate("a", schema=re.compile("[AB]XYZ"), logit_bias=banned, logprobs=logprobs)
+
+
+@pytest.mark.parametrize("length", [2000, 100_000])
+def test_an_overflow_says_which_text_is_too_long(folders, length):
+    long = "~" * length
+    with load(folders(max_position_embeddings=512)) as model:
+        for call in model.embed, lambda texts: model.classify(texts, ["yes", "no"]):
+            with pytest.raises(pyengine.ContextOverflowError, match=r"^texts\[1\]"):
+                call(["a", long, "b"])
+            with pytest.raises(pyengine.ContextOverflowError, match=r"^The input"):
+                call(long)
+        with pytest.raises(pyengine.ContextOverflowError, match="blank text, with the instruction"):
+            model.classify(["a"], ["yes", "no"], instruction="~" * 2000)

@@ -150,3 +150,24 @@ def test_a_real_model_satisfies_every_schema():
                     finished += 1
                     break
     assert finished > 50
+
+
+@pytest.mark.parametrize("name", [None, "model.gguf", "model.safetensors"])
+def test_suppressed_tokens_are_never_written(name, tmp_path):
+    source = tiny_model("llama", tmp_path / "source")
+    (source / "generation_config.json").write_text('{"suppress_tokens": [70, 71, -1, 9999999999]}')
+    if name:
+        source = pyengine.convert(source, tmp_path / "out" / name)
+    with pyengine.load(source, threads=1) as model:
+        reply = model.generate([5], logit_bias={70: 300, 71: 200, 72: 100}, max_tokens=3)
+        assert reply.tokens == [72] * 3
+        with pytest.raises(pyengine.Error, match="suppress_tokens"):
+            model.generate([5], schema=[model.detokenize([72, 70])])
+
+
+@pytest.mark.parametrize("stated", [7, "ab", [1.5], [[1]]])
+def test_suppress_tokens_that_are_no_ids_are_logged(stated, tmp_path, caplog):
+    source = tiny_model("llama", tmp_path)
+    (source / "generation_config.json").write_text(json.dumps({"suppress_tokens": stated}))
+    pyengine.load(source, threads=1).close()
+    assert "suppress_tokens" in caplog.text
