@@ -89,7 +89,6 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (gguf_checkpoint, "llama", {"llama.attention.causal": False}, "attention.causal"),
         (gguf_checkpoint, "llama", {"llama.expert_count": 8}, "expert_count"),
         (gguf_checkpoint, "qwen3", {"prism.hadamard.version": 1}, "prism.hadamard"),
-        (gguf_checkpoint, "qwen35", {"qwen35.rope.section_order": "ztyx"}, "section_order"),
         (hub_checkpoint, "qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (hub_checkpoint, "qwen3", {"rope_scaling": YARN | {"truncate": None}}, "truncate"),
         (hub_checkpoint, "llama", {"rope_parameters": {FULL: {}}}, "by layer type"),
@@ -174,6 +173,12 @@ def test_an_override_acts_as_if_the_file_said_so(opened, overrides, config, tmp_
     corrected = describe(checkpoint, overrides=overrides)
     assert np.array_equal(logits_of(corrected), logits_of(stated))
     assert corrected.variant != describe(checkpoint).variant == describe(checkpoint).variant
+
+
+def test_the_order_of_rope_sections_concerns_only_images(tmp_path):
+    checkpoint = gguf_checkpoint("qwen35", tmp_path)
+    reordered = stating(checkpoint, {"qwen35.rope.section_order": "zyxt"})
+    assert np.array_equal(logits_of(describe(reordered)), logits_of(describe(checkpoint)))
 
 
 def test_gemma4_takes_an_overridden_attention_scale(tmp_path):

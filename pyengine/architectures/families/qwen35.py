@@ -15,8 +15,6 @@ RECURRENT, INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
 
 class Model(DeltaNetDecoder, qwen3.Model):
-    refused = qwen3.Model.refused | {"rope.section_order": ["tyxz"]}
-
     def configure(self) -> None:
         self.recurrent = recurrent_layers(self)
         super().configure()
