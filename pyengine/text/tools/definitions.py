@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyengine.text.tools.json_schema import JsonSchema
-from pyengine.text.tools.python_types import translate, translate_parameters
+from pyengine.text.tools.python_types import translate_parameters
 
 NAME = r"[A-Za-z0-9_.-]{1,128}"
 
@@ -44,7 +44,11 @@ def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     if callable(given):
         if not hasattr(given, "__name__"):
             raise TypeError(f"tools: {given!r:.60} has no name; wrap it in a typed function")
-        given = {"name": given.__name__, **_described(given)}
+        given = {
+            "name": given.__name__,
+            "description": _docstring(given),
+            "parameters": translate_parameters(given),
+        }
     if given.get("type", "function") != "function":
         raise ValueError(f"tools: the type {given['type']!r:.60} is not supported, only 'function'")
     function = given.get("function", given)
@@ -63,8 +67,7 @@ def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     return Tool(name, description, {"type": "object", **parameters})
 
 
-def _described(given: Callable[..., Any]) -> dict[str, Any]:
-    if isinstance(given, type):  # getdoc would fall back on the docstring of pydantic's BaseModel
-        description, parameters = inspect.cleandoc(given.__doc__ or ""), translate(given).schema
-        return {"description": description, "parameters": parameters}
-    return {"description": inspect.getdoc(given), "parameters": translate_parameters(given)}
+def _docstring(given: Callable[..., Any]) -> str | None:
+    if isinstance(given, type):  # getdoc would fall back on that of pydantic's BaseModel
+        return inspect.cleandoc(given.__doc__ or "")
+    return inspect.getdoc(given)

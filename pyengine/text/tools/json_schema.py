@@ -44,6 +44,22 @@ def resolved(schema: Any, root: JsonSchema) -> Any:
     return schema
 
 
+def written_in_place(schema: JsonSchema) -> JsonSchema:
+    """Many templates do not follow a `$ref`, so only recursion keeps one, and never at the root."""
+    definitions = schema.pop("$defs", {})
+    while ready := [name for name, body in definitions.items() if not _references(body)]:
+        bodies = {f"#/$defs/{name}": definitions.pop(name) for name in ready}
+        for part in _references([schema, *definitions.values()]):
+            if part["$ref"] in bodies:
+                part |= bodies[part.pop("$ref")] | part
+    kept = {"$defs": definitions} if definitions else {}
+    return {**resolved(schema, kept), **kept}
+
+
+def _references(schema: Any) -> list[JsonSchema]:
+    return [part for part in subschemas(schema) if "$ref" in part]
+
+
 def alternatives(schema: Any, root: JsonSchema) -> list[Any]:
     """The branches of a plain `anyOf` or of a list of types; else the schema alone."""
     schema = resolved(schema, root)

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
-from pyengine.text.tools.json_schema import JsonSchema, choices, subschemas
+from pyengine.text.tools.json_schema import JsonSchema, choices, subschemas, written_in_place
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _FORMATS: dict[type, tuple[str, Callable[[str], Any]]] = {
@@ -48,7 +48,9 @@ def translate(annotation: Any) -> Typed:
 def translate_parameters(function: Callable[..., Any]) -> JsonSchema:
     """The schema of the keywords with which `function` can be called."""
     translator = _Translator()
-    return translator.with_definitions(translator.call_of(function)).schema
+    by_fields = _is_pydantic(function) or _is_typed_dict(function)  # their signatures say less
+    typed = translator.translate(function) if by_fields else translator.call_of(function)
+    return written_in_place(translator.with_definitions(typed).schema)
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -133,7 +135,7 @@ class _Translator:
         if isinstance(cls, enum.EnumType):
             members: list[Any] = list(cls)
             return _one_of([member.value for member in members], members)
-        if hasattr(cls, "__pydantic_core_schema__"):
+        if _is_pydantic(cls):
             return self._pydantic(cls)
         if not (dataclasses.is_dataclass(cls) or _is_typed_dict(cls)):
             raise TypeError(
@@ -194,6 +196,10 @@ def _hints(owner: Any) -> dict[str, Any]:
         ) from None
 
 
+def _is_pydantic(cls: Any) -> bool:
+    return hasattr(cls, "__pydantic_core_schema__")
+
+
 def _is_typed_dict(cls: Any) -> bool:
     return hasattr(cls, "__required_keys__")  # typing.is_typeddict misses typing_extensions' own
 
@@ -217,6 +223,7 @@ def _require_tags(parts: list[JsonSchema]) -> None:
             case {"discriminator": {"propertyName": tag}, "oneOf": _}:
                 tags.append(tag)
                 part["anyOf"] = part.pop("oneOf")
+                del part["discriminator"]  # it names definitions that a tool's schema may lose
     for part in parts:
         for name, field in part.get("properties", {}).items():
             if name in tags and choices(field) and name not in part.get("required", ()):

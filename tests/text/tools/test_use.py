@@ -1,6 +1,6 @@
 import json
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, TypedDict
 
 import jsonschema
 import pydantic
@@ -148,6 +148,43 @@ def test_a_pydantic_model_is_a_tool_with_its_own_rules(family, use, grammars, to
     for count in 4, 5:
         text = as_written(tools, ToolCall("1", "Reserve", {"places": count}))
         assert accepts(grammars.constraint(None, tools), tokenizer, text) == (count == 4)
+
+
+class Place(pydantic.BaseModel):
+    street: str
+
+
+class Visit(pydantic.BaseModel):
+    place: Place = pydantic.Field(description="Where to")
+    then: "Visit | None" = None
+
+
+def visit(plan: Visit):
+    pass
+
+
+def test_only_recursion_keeps_a_reference_in_a_tool(use):
+    of_class, of_function = (tool.parameters for tool in use("hermes", [Visit, visit]).tools)
+    assert of_class["properties"]["place"]["description"] == "Where to"
+    assert "street" in of_class["properties"]["place"]["properties"]
+    assert len(of_class["$defs"]) == len(of_function["$defs"]) == 1
+
+
+@families
+def test_a_recursive_pydantic_model_is_a_tool(family, use, grammars, tokenizer):
+    tools = use(family, [Visit])
+    arguments = {"place": {"street": "A"}, "then": {"place": {"street": "B"}, "then": None}}
+    text = as_written(tools, ToolCall("1", "Visit", arguments))
+    assert accepts(grammars.constraint(None, tools), tokenizer, text)
+    assert parse(tools, [text]) == ("", [("Visit", arguments)])
+
+
+@pytest.mark.parametrize("kind", [NamedTuple, TypedDict])
+def test_any_class_with_typed_fields_is_a_tool(kind, use):
+    class Wait(kind):
+        days: int
+
+    assert use("hermes", [Wait]).tools[0].parameters["properties"] == {"days": {"type": "integer"}}
 
 
 @families
