@@ -23,6 +23,8 @@ def run(args: Namespace) -> None:
     options.refuse_idle_flags(args)
     if args.raw and args.chat_template is not None:
         raise ValueError("--chat-template does nothing with --raw; leave one out")
+    if args.prompt == ["-"]:  # the usual name of the pipe
+        args.prompt = []
     prompt = _prompt(args)
     if not prompt.strip() and not (args.raw and (prompt or args.prompt)):
         raise ValueError("there is no prompt: give one, pipe one in, or use 'pyengine chat'")
@@ -45,7 +47,6 @@ def _prompt(args: Namespace) -> str:
     if args.pipeline and args.prompt:  # mpiexec makes even a terminal a pipe, which never ends
         return " ".join(args.prompt)
     piped = values.read_text("-") if sys.stdin and not sys.stdin.isatty() else ""
-    words = [] if piped and args.prompt == ["-"] else args.prompt  # the usual name of the pipe
-    if args.raw and not words:
+    if args.raw and not args.prompt:
         return piped
-    return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(words)]))
+    return "\n\n".join(filter(None, [piped.rstrip("\n"), " ".join(args.prompt)]))

@@ -184,6 +184,8 @@ def mistakes(folder, tmp_path_factory):
         ("info page.gguf", 1, "HTML"),
         ("run --context-length 16 " + "word " * 20, 1, r"\d+ tokens.* 16"),
         ("run", 1, "no prompt"),
+        ("run -", 1, "no prompt"),
+        ("run --raw -", 1, "no prompt"),
         ("run --temperature -1 hi", 2, "--temperature.* at least 0"),
         ("run --temperature nan hi", 2, "--temperature"),
         ("run --temprature 1 hi", 2, "--temprature"),
