@@ -28,6 +28,7 @@ class Transcript:
         self._alternatives = options["logprobs"]
         markers: Sequence[str] = tools.markers if tools else ()
         self._text = ReplyText(tokenizer, prompt, stop=options["stop"], keep=markers)
+        self._silent = self.end_tokens - self._text.awaited  # these come only with ignore_eos
         self._parser = tools.parser() if tools else None
         self._calls_told = 0
 
@@ -37,7 +38,7 @@ class Transcript:
 
     def push(self, token: int, logits: Floats | None) -> None:
         """`logits` are those that the token was chosen from, and may be None without logprobs."""
-        reasoning, text = ("", "") if token in self.end_tokens else self._text.push(token)
+        reasoning, text = ("", "") if token in self._silent else self._text.push(token)
         self.reasoning_tokens += self._text.thinking
         if self._parser and text:
             text = self._parser.push(text)

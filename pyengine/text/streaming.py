@@ -150,8 +150,9 @@ class ReplyText:
         stops = [stop] if isinstance(stop, str) else list(stop)
         # A stop string can match a control token only if that token shows.
         parts = (part for each in stops for part in tokenizer.controls.split(each))
-        awaited = [tokenizer.vocabulary.tokens[part] for part in parts if isinstance(part, int)]
-        shown = [*keep, *awaited, *(markers.tokens if markers else ())]
+        self.awaited = {part for part in parts if isinstance(part, int)}
+        spellings = [tokenizer.vocabulary.tokens[token] for token in self.awaited]
+        shown = [*keep, *spellings, *(markers.tokens if markers else ())]
         self._decoder = Decoder(tokenizer, keep=shown)
         self._splitter = ReasoningSplitter(markers) if markers else None
         self._stops = StopStrings(stops)

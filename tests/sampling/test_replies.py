@@ -84,6 +84,13 @@ def test_a_type_is_a_schema_in_any_spelling(model, schema, values):
     assert reply.finish_reason == "stop" and reply.parsed in values
 
 
+def test_a_stop_string_matches_an_end_token_that_is_ignored(model):
+    options = {"ignore_eos": True, "logit_bias": {2: 100}, "max_tokens": 3}
+    reply = model.generate([5], stop="<|im_end|>", **options)
+    assert (reply.tokens, reply.text, reply.finish_reason) == ([2], "", "stop")
+    assert model.generate([5], **options).text == ""
+
+
 def test_a_schema_applies_after_the_reasoning(tmp_path):
     folder = add_tool_tokens(tiny_model("llama", tmp_path, vocab_size=320), ["</think>"])
     source = TEMPLATES["hermes"] + "{{ '<think>' }}"
