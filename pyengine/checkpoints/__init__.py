@@ -4,7 +4,7 @@ from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import DTYPES, byte_size
 from pyengine.checkpoints.gguf_reader import StringArray
 from pyengine.checkpoints.sources import Source, as_language_model, is_hub_id, open_checkpoint
-from pyengine.checkpoints.tensor import Tensor
+from pyengine.checkpoints.tensor import Tensor, side_by_side
 
 __all__ = [
     "DTYPES",
@@ -16,4 +16,5 @@ __all__ = [
     "byte_size",
     "is_hub_id",
     "open_checkpoint",
+    "side_by_side",
 ]

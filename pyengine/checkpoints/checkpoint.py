@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyengine.checkpoints.files import MappedFile, json_object
-from pyengine.checkpoints.tensor import Tensor
+from pyengine.checkpoints.tensor import Tensor, side_by_side
 
 Dialect = Literal["gguf", "hub", "ggml", "nemo"]
-_LARGE = 2**16  # values that repay handing a tensor to a thread
 
 
 class Tensors(dict[str, Tensor]):
@@ -66,14 +65,12 @@ class Checkpoint:
 
     def state_dict(self, prefix: str = "") -> dict[str, NDArray[Any]]:
         """`Tensor.numpy()` of each tensor whose name starts with `prefix`, under its full name."""
-        names = [name for name in self.tensors if name.startswith(prefix)]
-        if prefix and not names:
+        tensors = {name: t for name, t in self.tensors.items() if name.startswith(prefix)}
+        if prefix and not tensors:
             raise KeyError(f"No tensor of {self.name} has a name that starts with {prefix}.")
-        tensors = {name: self.tensors[name] for name in names}
-        widened = _side_by_side(
-            {name: t for name, t in tensors.items() if t.dtype == "BF16" and t.size >= _LARGE}
-        )
-        return {name: widened[name] if name in widened else tensors[name].numpy() for name in names}
+        copied = [t for t in tensors.values() if t.dtype == "BF16" or t.is_transpose]
+        copies = side_by_side(Tensor.numpy, copied, os.cpu_count()) if copied else {}
+        return {name: copies[t] if t in copies else t.numpy() for name, t in tensors.items()}
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
         """A checkpoint on the same open files in which these tensors have other values.
@@ -121,13 +118,3 @@ class Checkpoint:
         """Close the files. Arrays that were handed out stay valid."""
         for file in self.files:
             file.close()
-
-
-def _side_by_side(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
-    """Widening BF16 is mostly page faults, which threads take side by side."""
-    if not tensors:
-        return {}
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(os.cpu_count(), "pyengine-tensors") as pool:
-        return dict(zip(tensors, pool.map(Tensor.numpy, tensors.values()), strict=True))

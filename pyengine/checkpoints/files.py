@@ -11,9 +11,8 @@ import struct
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class MappedFile:
 
     @classmethod
     def open(cls, path: Path) -> MappedFile:
-        with path.open("rb") as stream:
+        with path.open("rb", buffering=0) as stream:
             return cls(str(path), stream)
 
     @property
@@ -69,8 +68,7 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """A whole file, a member of an archive, or one tensor's bytes."""
 
     file: MappedFile
@@ -155,8 +153,8 @@ def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """While a file becomes very many lists, which the collector would search again and again."""
-    was_running = gc.isenabled()
-    gc.disable()
+    if was_running := gc.isenabled():  # or another thread's pause, just ending, could last for ever
+        gc.disable()
     try:
         yield
     finally:
@@ -182,6 +180,7 @@ def require_inside(source: str, name: str) -> None:
 def naturals(numbers: Iterable[Any]) -> tuple[int, ...]:
     """Sizes or offsets that a file states, checked before anything computes with them."""
     numbers = tuple(numbers)
-    if len(numbers) > 32 or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
-        raise ValueError("it states an impossible shape or offset")
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < 2**63 or len(numbers) > 32:
+            raise ValueError("it states an impossible shape or offset")
     return numbers

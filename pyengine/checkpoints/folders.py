@@ -116,12 +116,11 @@ def read_shards(index: Path) -> Checkpoint:
 def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """Let a checkpoint read the files beside it, and take config.json as its metadata."""
     folder = folder.absolute()
-    checkpoint = replace(checkpoint, read_file=partial(read_companion, folder))
-    if config := checkpoint.read_file(CONFIG):
-        return replace(
-            checkpoint, name=folder.name, metadata=json_object(str(folder / CONFIG), config)
-        )
-    return replace(checkpoint, name=checkpoint.name or folder.name)
+    read_file = partial(read_companion, folder)
+    if config := read_file(CONFIG):
+        metadata = json_object(str(folder / CONFIG), config)
+        return replace(checkpoint, name=folder.name, metadata=metadata, read_file=read_file)
+    return replace(checkpoint, name=checkpoint.name or folder.name, read_file=read_file)
 
 
 def read_companion(folder: Path, name: str) -> bytes | None:

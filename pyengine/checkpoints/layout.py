@@ -21,9 +21,9 @@ def place_tensors(
         (offset, region.tensor(name, dtype, shape, offset))
         for offset, name, dtype, shape in sorted(entries, reverse=True)  # report the full size
     ][::-1]
-    filled = [(offset, tensor) for offset, tensor in placed if tensor.nbytes]
-    for (offset, tensor), (next_offset, following) in itertools.pairwise(filled):
-        if offset + tensor.nbytes > next_offset:
+    filled = [(start, start + size, t) for start, t in placed if (size := t.nbytes)]
+    for (_, end, tensor), (start, _, following) in itertools.pairwise(filled):
+        if end > start:
             raise region.damaged(f"tensors {tensor.name} and {following.name} overlap")
     return by_name(region.name, (tensor for _, tensor in placed))
 

@@ -20,12 +20,12 @@ LONGEST_GLOBAL = 200
 LITERAL = re.compile(r"(SHORT_)?BIN(UNICODE|BYTES|STRING)8?|BININT[12]?|LONG1|BINFLOAT")
 LITERALS = {opcode.name for opcode in pickletools.opcodes if LITERAL.fullmatch(opcode.name)}
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-NUMBERS = {"uint1": Struct("B"), "uint2": Struct("<H"), "uint4": Struct("<I"), "int4": Struct("<i")}
-# The operations that take a small number or nothing, by their codes.
+CODES = {"uint1": "B", "uint2": "<H", "uint4": "<I", "int4": "<i", "unicodestring4": "<I"}
+# The operations that take nothing, a small number, or a text of that length, by their codes.
 SHORT = {
-    ord(opcode.code): (opcode.name, NUMBERS[opcode.arg.name] if opcode.arg else None)
+    ord(opcode.code): (opcode.name, Struct(CODES[opcode.arg.name]) if opcode.arg else None)
     for opcode in pickletools.opcodes
-    if not opcode.arg or opcode.arg.name in NUMBERS
+    if not opcode.arg or opcode.arg.name in CODES
 }
 LONGEST_SHORT = 5
 
@@ -56,18 +56,21 @@ def read_pickle(region: Region, allowed: re.Pattern[str], start: int = 0) -> tup
 
 
 def operations(view: memoryview, stream: IO[bytes], position: int) -> Iterator[tuple[str, Any]]:
-    """As `pickletools.genops`, which is too slow for the short ones: nine in ten of them."""
+    """As `pickletools.genops`, which is too slow for the short ones: nearly all of them."""
     name, last_short = "", len(view) - LONGEST_SHORT
     while name != "STOP":
         if position <= last_short and (short := SHORT.get(view[position])):
             name, number = short
-            yield name, number.unpack_from(view, position + 1)[0] if number else None
+            argument: Any = number.unpack_from(view, position + 1)[0] if number else None
             position += 1 + number.size if number else 1
+            if name == "BINUNICODE":  # if it is cut short, so is the next operation
+                text = view[position : (position := position + argument)]
+                argument = str(text, "utf-8", "surrogatepass") if position < len(view) else ""
         else:
             stream.seek(position)
             opcode, argument, _ = next(pickletools.genops(stream))
             name, position = opcode.name, stream.tell()
-            yield name, argument
+        yield name, argument
     stream.seek(position)
 
 

@@ -4,12 +4,20 @@ from pathlib import Path
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, byte_size
-from pyengine.checkpoints.files import Cursor, MappedFile, json_object, naturals, parsing
+from pyengine.checkpoints.files import (
+    Cursor,
+    MappedFile,
+    collector_paused,
+    json_object,
+    naturals,
+    parsing,
+)
 from pyengine.checkpoints.layout import place_tensors, refuse_types
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+@collector_paused()
 def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
     region = file.whole
     cursor = Cursor(region)

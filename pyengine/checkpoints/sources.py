@@ -47,13 +47,13 @@ def local_path(source: Source, file: str | None, revision: str | None) -> Path:
         if path.is_file():
             raise ValueError(f"`file` chooses within a folder or repository, and {path} is a file.")
         path /= file
-    if not path.exists():
+    if not path.is_file() and not path.is_dir():
+        if path.exists():
+            raise ValueError(f"{path} is a pipe or a device. A model must be a file, to be mapped.")
         raise FileNotFoundError(
             f"There is no file or folder {path}. Check the path; a model on the hub is named "
             '"owner/name".'
         )
-    if not path.is_file() and not path.is_dir():
-        raise ValueError(f"{path} is a pipe or a device. A model must be a file, to be mapped.")
     if revision is not None:
         raise ValueError(f"`revision` is for models on the hub, and {path} is a local path.")
     return path

@@ -1,7 +1,7 @@
 """Runs of length-prefixed strings. A vocabulary is most of a header, and of the time to load."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.unicode cimport PyUnicode_DecodeUTF8
+from cpython.unicode cimport PyUnicode_AsUTF8String, PyUnicode_DecodeUTF8
 from libc.stdint cimport uint64_t
 from libcpp.string cimport string
 
@@ -50,7 +50,7 @@ def pack_strings(strings):
     cdef bytes encoded
     cdef int i
     for text in strings:
-        encoded = (<str?>text).encode()
+        encoded = PyUnicode_AsUTF8String(text)
         for i in range(8):
             packed.push_back(<char>(<uint64_t>len(encoded) >> 8 * i))
         packed.append(<const char *>encoded, len(encoded))

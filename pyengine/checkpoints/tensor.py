@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
+T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
 _SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
 _Q8_0 = np.dtype([("scale", "f2", (1,)), ("codes", "i1", (32,))])
 _STRIP_COLUMNS, _STRIP_VALUES = 16, 2**13  # the least that is transposed at once
+_LARGE = 2**16  # values that repay handing a tensor to a thread
 
 
 def quietly() -> np.errstate:
@@ -42,7 +44,7 @@ class Tensor:
     `load` returns an array of any shape and type that holds the stored bytes: a view of a mapped
     file, or something that it computes. Its result is shared for as long as anyone holds it, and
     no longer, so going through a model a tensor at a time takes the memory of one tensor.
-    `mapped` says that `load` copies nothing.
+    `mapped` says that `load` copies nothing, and returns the bytes as `data` describes them.
     """
 
     def __init__(
@@ -94,9 +96,15 @@ class Tensor:
         return DTYPES[self.dtype].block_values > 1
 
     @property
+    def is_transpose(self) -> bool:
+        return self._transpose is not None
+
+    @property
     def data(self) -> Bytes:
         """The stored bytes: flat, contiguous, read-only and of no particular alignment."""
-        data = None if self.mapped else self._loaded()
+        if self.mapped:
+            return self._load()
+        data = self._loaded()
         if data is None:
             with quietly():
                 flat = _contiguous(self._load()).reshape(-1).view(np.uint8)
@@ -183,3 +191,15 @@ class Tensor:
         transposed = Tensor(self.name, self.dtype, self.shape[::-1], lambda: self.items().T)
         transposed._transpose = self
         return transposed
+
+
+def side_by_side(
+    read: Callable[[Tensor], T], tensors: Iterable[Tensor], threads: int | None
+) -> dict[Tensor, T]:
+    """Read the large tensors on threads: making a copy is mostly page faults and cache misses."""
+    if not (large := [tensor for tensor in tensors if tensor.size >= _LARGE]):
+        return {}
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads, "pyengine-tensors") as pool:
+        return dict(zip(large, pool.map(read, large), strict=True))

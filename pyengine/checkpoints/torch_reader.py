@@ -164,7 +164,7 @@ def storage_key(name: str, tensor: Call) -> str:
 def dtype_of(tensor: Call) -> str:
     named = tensor.arguments[6] if tensor.name.endswith("_v3") else storage_of(tensor)[1]
     name: str = named.name.rpartition(".")[2]
-    return (STORAGE_TYPES | BY_NUMPY_NAME).get(name, name)
+    return STORAGE_TYPES.get(name) or BY_NUMPY_NAME.get(name, name)
 
 
 def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:

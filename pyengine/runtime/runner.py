@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from mmap import mmap
 
+from pyengine.checkpoints import Tensor, side_by_side
 from pyengine.native import Executor, Plan, Segment
 from pyengine.native.graph import Floats
 from pyengine.runtime.info import PhaseProfile
@@ -28,7 +29,10 @@ class Runner:
         self._phases = plan.phases
         self._hidden_plan = hidden_plan
         self._threads = threads
+        transposes = [w for w in plan.weights if isinstance(w, Tensor) and w.is_transpose]
+        copies = side_by_side(lambda tensor: tensor.data, transposes, threads)
         self._latest = Executor(plan, threads)
+        del copies  # a tensor's data lasts while anyone holds it, as the executor now does
         self._executors: dict[Output, Executor] = {"logits": self._latest}
 
     def step(

@@ -35,6 +35,15 @@ def test_a_state_dict_widens_bf16_into_arrays_of_the_callers_own(shape):
     )
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (300, 301)])
+def test_a_state_dict_gives_a_transpose_in_c_order(shape):
+    values = np.random.default_rng(0).random(shape)
+    tensors = {"a": Tensor.from_array("a", values).transposed()}
+    array = Checkpoint("", "", "hub", {}, tensors).state_dict()["a"]
+    assert array.flags.c_contiguous
+    np.testing.assert_array_equal(array, values.T, strict=True)
+
+
 def test_a_state_dict_is_read_only_views_of_the_file(path):
     checkpoint = open_checkpoint(path)
     state = checkpoint.state_dict(prefix="a.")
@@ -131,3 +140,13 @@ def test_the_collector_is_left_as_it_was_even_after_an_error(running):
         assert gc.isenabled() == running
     finally:
         gc.enable()
+
+
+def test_a_pause_that_begins_as_another_ends_leaves_the_collector_running(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", lambda: False)  # what it saw, before the other one ended
+        with collector_paused():
+            pass
+    running = gc.isenabled()
+    gc.enable()
+    assert running

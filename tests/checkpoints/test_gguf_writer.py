@@ -22,6 +22,7 @@ def written(path, metadata):
     [
         ("naïve 🙂", "STRING"),
         ("", "STRING"),
+        (np.str_("a"), "STRING"),
         (True, "BOOL"),
         (2**32 - 1, "UINT32"),
         (-1, "INT32"),
