@@ -9,12 +9,13 @@ from pyengine.architectures.translation import Translation
 from pyengine.native import ops
 from pyengine.native.graph import Value
 
+TABLE = "position_embd.weight"
+
 
 class PositionDecoder(Decoder):
     def embed(self) -> Value:
-        name = "position_embd.weight"
-        rows = max(self.weights.rows(name), self.trained_context)
-        table = self.weights.tensor(name, rows, self.width)
+        rows = max(self.weights.rows(TABLE), self.trained_context)
+        table = self.weights.tensor(TABLE, rows, self.width)
         return super().embed() + ops.embed(table, by="position")
 
     def rotate(self, x: Value, layer: Parameters) -> Value:
@@ -36,4 +37,5 @@ class PositionTranslation(Translation):
     def config(self, model: Decoder) -> dict[str, Any]:
         config = super().config(model)
         del config["rope_parameters"]
-        return config
+        # transformers takes this for the table's size, though an override may use less of it.
+        return config | {"max_position_embeddings": model.weights.rows(TABLE)}

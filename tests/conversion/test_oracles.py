@@ -62,6 +62,14 @@ def test_a_phi3_states_any_rope_scaling_as_transformers_takes_it(kind, tmp_path)
         assert relative_error(transformers_logits(back.parent), model.logits(TOKENS)) < 5e-3
 
 
+def test_a_gpt2_with_a_shortened_context_is_saved_for_transformers(tmp_path):
+    folder = tiny_model("gpt2", tmp_path / "source")
+    with pyengine.load(folder, threads=1, overrides={"context_length": 16}) as model:
+        model.save(tmp_path / "back" / "model.safetensors")
+    expected = transformers_logits(folder)
+    assert relative_error(transformers_logits(tmp_path / "back"), expected) < 1e-4
+
+
 def write_megatron(path, folder):
     settings, arrays, members = megatron_model(folder, padding=32)
     return write_nemo(path, settings, members | {"model_weights.ckpt": torch_bytes(arrays)})
