@@ -16,6 +16,7 @@ TOKENIZE: dict[str, Call] = {
 }
 TEXTS = {
     "a sentence": (inputs.prose, 12),
+    "100 kB of prose": (inputs.prose, 15_000),
     "100 kB of code": (inputs.code, 10**5),
     "100 kB of CJK": (inputs.cjk, 10**5),
     "100 kB of numbers": (inputs.numbers, 10**5),

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 from pyengine.errors import UnsupportedModelError
@@ -21,6 +21,8 @@ _ADD_SPACE = {"type": "Prepend", "prepend": SPACE}
 _RESPELL_SPACES = [
     {"type": "Replace", "pattern": {kind: " "}, "content": SPACE} for kind in ("String", "Regex")
 ]
+# Stretches that end before a word. Most of a text with a few accents is then ASCII, which is quick.
+_STRETCH = re.compile(r".{64}[^a-z]*.*?(?:[a-z](?= [a-z])|\Z)|.+", re.DOTALL)
 
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -52,10 +54,22 @@ class Splitting:
         if not self.pre_tokenizer:
             return [text]
         if self._ascii_patterns and text.isascii():
-            words = [text]
-            for pattern in self._ascii_patterns:
-                words = list(filter(None, chain.from_iterable(map(pattern.split, words))))
-            return words
+            return self._cut_ascii(text)
+        if not self._cuts_before_words:
+            return self._cut_by_package(text, first)
+        words: list[str] = []
+        for is_ascii, stretches in groupby(_STRETCH.findall(text), str.isascii):
+            part = "".join(stretches)
+            words += self._cut_ascii(part) if is_ascii else self._cut_by_package(part, first)
+        return words
+
+    def _cut_ascii(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self._ascii_patterns:
+            words = list(filter(None, chain.from_iterable(map(pattern.split, words))))
+        return words
+
+    def _cut_by_package(self, text: str, first: bool) -> list[str]:
         _, pre_tokenizer = self._first if first else self._later
         import tokenizers
 
@@ -112,6 +126,11 @@ class Splitting:
         if not all(step in known for step in steps):
             return []
         return [_for_ascii(step["pattern"]["Regex"]) for step in steps]
+
+    @cached_property
+    def _cuts_before_words(self) -> bool:
+        """A well-known step that cuts here does so whatever comes before and after."""
+        return bool(self._ascii_patterns) and self._cut_ascii("a b") == ["a", " b"]
 
     @cached_property
     def _first(self) -> tuple[Any, Any]:
