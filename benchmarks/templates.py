@@ -6,6 +6,7 @@ The model lends its tokenizer, which gains the control tokens that the templates
 """
 
 import argparse
+import gc
 import re
 import statistics
 import tempfile
@@ -83,6 +84,7 @@ def main() -> None:
         theirs.save_pretrained(folder)
         tokenizer = pyengine.load_tokenizer(folder)
 
+    gc.freeze()  # or searching all that transformers has imported would count against one chat
     print("| Chats | Templates | Mean | Least |\n|---|---|---|---|")
     for work in WORK:
         ratios = {

@@ -38,6 +38,3 @@ def output(pieces: Iterable[str]) -> str:
 def check_size(size: int) -> None: ...
 def size_of(value: object) -> int:
     """About how long a value is as text. Shared parts count each time, as they would print."""
-
-def foresee(name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """Refuse a filter, method or operator that could overrun in one go, out of a budget's sight."""

@@ -1,11 +1,13 @@
 """The time and memory that rendering a template may take."""
 
 cimport cython
+from cpython.contextvars cimport get_value
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 import re
 from contextvars import ContextVar
 from functools import reduce
-from time import monotonic, thread_time
+from time import thread_time
 
 SECONDS = 2.0
 SECONDS_A_MESSAGE = 0.02  # some real templates search the whole chat for each message
@@ -43,7 +45,7 @@ cdef class Budget:
         self.messages = messages
         self.seconds = SECONDS + SECONDS_A_MESSAGE * len(messages)
         # CPU time decides, so that a busy machine does not count. The clock is cheaper to read.
-        self.earliest = monotonic() + self.seconds
+        self.earliest = _monotonic() + self.seconds
         self.deadline = thread_time() + self.seconds
 
     def __enter__(self):
@@ -53,16 +55,26 @@ cdef class Budget:
         _current.reset(self.token)
 
 
-cdef int _spend(long long size) except -1:
-    cdef Budget budget = _current.get()
-    check_size(size)
+cdef double _monotonic() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef int spend(long long size) except -1:
+    """Charge for `size` new characters, and look at the clock."""
+    cdef Budget budget = get_value(_current)
+    if budget is None:
+        raise LookupError("no template is being rendered")
+    if size > _MAX_CHARACTERS:
+        check_size(size)
     budget.made += size
     if budget.made > _FOR_ANY_CHAT:
         if not budget.for_this_chat:
             budget.for_this_chat = 4 * len(budget.messages) * size_of(budget.messages)
         if budget.made > _FOR_ANY_CHAT + budget.for_this_chat:
             raise Overrun("it makes too much text")
-    if <double>monotonic() > budget.earliest and thread_time() > budget.deadline:
+    if _monotonic() > budget.earliest and thread_time() > budget.deadline:
         raise Overrun(f"it ran for more than {budget.seconds:.0f} seconds")
     return 0
 
@@ -73,7 +85,7 @@ def added(*terms):
         if type(term) is not str:
             return reduce(_sum, terms)
         size += len(<str>term)
-    _spend(size)
+    spend(size)
     return "".join(terms)
 
 
@@ -82,20 +94,20 @@ def _sum(left, right):
 
 
 cpdef built(value):
-    _spend(size_of(value))
+    spend(len(<str>value) if type(value) is str else size_of(value))
     return value
 
 
 def written(value):
-    return built(str(value))
+    return built(value if isinstance(value, str) else str(value))  # markup stays markup
 
 
 def timed(value):
-    _spend(0)
+    spend(0)
     return value
 
 
-def steps(items):
+cpdef steps(items):
     # Python limits no recursion in compiled code, so a chain of these could overflow the stack.
     return items if type(items) is _Steps else _Steps(items)
 
@@ -112,7 +124,7 @@ cdef class _Steps:
 
     def __next__(self):
         item = next(self.items)
-        _spend(0)
+        spend(0)
         return item
 
 
@@ -121,7 +133,8 @@ def output(pieces):
     cdef long long size = 0
     for piece in pieces:
         size += len(piece)
-        check_size(size)
+        if size > _MAX_CHARACTERS:
+            check_size(size)
         kept.append(piece)
     return "".join(kept)
 
@@ -156,7 +169,8 @@ cdef _check_bits(bits):
         raise Overrun("it makes a huge number")
 
 
-def foresee(str name, subject, arguments):
+cdef foresee(str name, subject, arguments):
+    """Refuse a filter, method or operator that could overrun in one go, out of sight."""
     if arguments and (name in _GROWING or name in _SLOW):
         factors = [abs(item) if isinstance(item, int) else size_of(item) for item in arguments]
         work = max(size_of(subject), 1) * max(factors)

@@ -2,12 +2,13 @@
 
 from cpython.iterator cimport PyIter_Check
 
+from pyengine.text.budget cimport built, foresee, spend, steps
+
+import re
 from types import FunctionType
 
 from jinja2 import utils
 from jinja2.runtime import LoopContext, Macro
-
-from pyengine.text.budget import built, foresee, steps, timed
 
 cdef frozenset _DICT_ATTRIBUTES = frozenset(dir(dict))
 cdef dict _HARMLESS = {
@@ -15,6 +16,9 @@ cdef dict _HARMLESS = {
     dict: {"get", "items", "keys", "values"},
     str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"},
 }
+cdef object _REACHING_FIELD = re.compile(r"\{[^{}]*[.[]")  # for an attribute or item, in `format`
+# What some filters come to when they are given a plain string and nothing else.
+cdef dict _TEXT_FILTERS = {"lower": str.lower, "string": str, "trim": str.strip}
 
 
 cdef class _Variables:
@@ -50,6 +54,8 @@ cdef class Guards:
             return self.entry(subject, (<_Variables>subject).values, name)
         if name in _HARMLESS.get(kind, ()):
             return getattr(subject, name)
+        if kind is str and name == "format" and not _REACHING_FIELD.search(subject):
+            return subject.format
         return super(Guards, self).getattr(subject, name)
 
     def getitem(self, subject, key):
@@ -61,9 +67,11 @@ cdef class Guards:
         return entries[name] if name in entries else self.undefined(obj=subject, name=name)
 
     def call(self, context, function, /, *arguments, _loop_vars=None, _block_vars=None, **options):
-        timed(None)
+        spend(0)
         # Of all that a template can reach, only a macro wants anything of the context.
         if type(function) is Macro:
+            if not (options or context.eval_ctx.autoescape) and _takes_just(function, arguments):
+                return built(function._func(*arguments))
             arguments = (context.eval_ctx, *arguments)
         elif not isinstance(function, type):
             arguments = _foreseen(function, arguments, options)
@@ -76,17 +84,19 @@ cdef class Guards:
 
 cdef class GuardedFilter:
     cdef str name
-    cdef object function
+    cdef object function, for_text
     cdef Py_ssize_t first
     cdef dict __dict__
 
     def __init__(self, str name, function):
-        self.name, self.function = name, function
+        self.name, self.function, self.for_text = name, function, _TEXT_FILTERS.get(name)
         if hasattr(function, "jinja_pass_arg"):  # Jinja passes these its context first
             self.first, self.jinja_pass_arg = 1, function.jinja_pass_arg
 
     def __call__(self, *arguments, **options):
-        timed(None)  # fails while compiling, so Jinja runs no filter outside a budget
+        spend(0)  # fails while compiling, so Jinja runs no filter outside a budget
+        if self.for_text and len(arguments) == 1 and type(arguments[0]) is str and not options:
+            return built(self.for_text(arguments[0]))
         if self.name in ("join", "sum"):
             arguments = _listed(arguments)
         others = arguments[self.first + 1:]
@@ -95,6 +105,12 @@ cdef class GuardedFilter:
         foresee(self.name, arguments[self.first], others)
         result = self.function(*arguments, **options)
         return steps(result) if PyIter_Check(result) else built(result)
+
+
+cdef bint _takes_just(macro, tuple arguments) except -1:
+    """Whether Jinja, whose matching of arguments is slow, would pass these on as they are."""
+    extras = macro.caller or macro.catch_kwargs or macro.catch_varargs
+    return len(arguments) == len(macro.arguments) and not extras
 
 
 cdef tuple _foreseen(method, tuple arguments, dict options):

@@ -35,6 +35,8 @@ RUNAWAYS = {
     "{{ ''.__class__.__mro__ }}": "__class__",
     "{% for m in [1] %}{{ loop._iterator }}{% endfor %}": "_iterator",
     "{{ raise_exception.__globals__ }}": "__globals__",
+    "{{ '{0.__class__}'.format(1) }}": "__class__",
+    "{{ '{{{a[0].__doc__}'.format(a=[1]) }}": "__doc__",
     "{{ messages.append(1) }}": "append",
     "{% include 'other' %}": "loader",
     "{{ lipsum(10**9) }}": "lipsum",
@@ -106,6 +108,9 @@ def test_a_runaway_template_is_stopped(source, outcomes):
         "n.x, n['x'], n.absent is defined, n is mapping, n is iterable, namespace(d).a",
         "f(1), f(1, b=3), f('<' | safe), dict(self=1, context=2, function=3)",
         "'a b'.split(maxsplit=1), 'aa'.replace('a', 'b', 1), '{}-{x}'.format(1, x=2)",
+        "f(1, 2), g(1), g(1, 2), g(1, x=2), '{0.a} {0[a]}'.format(d), '{{{!r:>5}}}'.format('a')",
+        "' A\\n' | trim, 'xax' | trim('x'), 'xa' | trim(chars='x'), 'İA' | lower, 1 | lower",
+        "'a' | string, d.absent | trim, ' < ' | safe | trim | e, ' < ' | trim | e",
         "'-'.join(d.items() | map('first') | map('string')), [1, 2] | map('abs') | sum",
         "loop.length, loop.previtem is defined, loop.nextitem, loop.cycle('a', 'b'), loop.last",
         "'a' | replace(new='b', old='a'), d.absent | default('x'), [d] | map(attribute='a') | list",
@@ -115,8 +120,17 @@ def test_the_compiled_guards_answer_as_jinja_does(expression):
     source = (
         "{% set n = namespace(x=1) %}{% set n.x = n.x + 1 %}"
         "{% macro f(a, b=2) %}{{ a }}{{ b }}{% endmacro %}"
+        "{% macro g(a) %}{{ a }}{{ varargs }}{{ kwargs }}{% endmacro %}"
         "{% for i in [1, 2] %}{{ [" + expression + "] }}{% endfor %}"
     )
     variables = {"messages": [], "d": {"a": "b", "items": "c", 1: "d"}}
     expected = jinja2.sandbox.ImmutableSandboxedEnvironment().from_string(source).render(variables)
     assert sandbox.render(sandbox.compile_template(source), variables) == expected
+
+
+@pytest.mark.parametrize("call", ["f('<')", "f(a='<')"])
+def test_a_macros_output_is_escaped_as_jinja_does(call):
+    source = (
+        "{% autoescape true %}{% macro f(a) %}<{{ a }}{% endmacro %}{{ CALL }}{% endautoescape %}"
+    ).replace("CALL", call)
+    assert sandbox.render(sandbox.compile_template(source), {"messages": []}) == "<&lt;"
