@@ -209,8 +209,8 @@ def test_a_seed_repeats_in_any_process_and_no_seed_does_not(folder, model):
         for seed in (None, 0):
             print(model.generate("a", max_tokens=30, ignore_eos=True, seed=seed).tokens)
     """
-    fresh, seeded = zip(*(in_child(program, folder).splitlines() for _ in range(2)), strict=True)
-    assert len(set(fresh)) == 2
+    fresh, seeded = zip(*(in_child(program, folder).splitlines() for _ in range(5)), strict=True)
+    assert len(set(fresh)) == 5
     assert set(seeded) == {str(model.generate("a", max_tokens=30, ignore_eos=True, seed=0).tokens)}
 
 
