@@ -42,6 +42,10 @@ def torch_reply(bench: Bench, tokens: int) -> None:
         model.generate(bench.torch.tensor([PROMPT]), min_new_tokens=tokens, max_new_tokens=tokens)
 
 
+def our_convert(bench: Bench, source: Path, kind: str) -> None:
+    pyengine.convert(source, bench.folder / "ours.gguf", quantize=kind, threads=bench.threads)
+
+
 def llama_quantize(bench: Bench, source: Path, kind: str | None) -> Path:
     import llama_cpp
 
@@ -177,10 +181,16 @@ CASES = [
         "convert, fsync",
         named("F16", "Q4_0"),
         {
-            OURS: lambda bench, kind: pyengine.convert(
-                bench.path, bench.folder / "ours.gguf", quantize=kind, threads=bench.threads
-            ),
+            OURS: lambda bench, kind: our_convert(bench, bench.path, kind),
             PEER: lambda bench, kind: sync(llama_quantize(bench, bench.path, kind)),
+        },
+    ),
+    Case(
+        "convert from Q4_K_M, fsync",
+        named("F16", "Q4_0"),
+        {
+            OURS: lambda bench, kind: our_convert(bench, bench.converted("Q4_K_M"), kind),
+            PEER: lambda bench, kind: sync(llama_quantize(bench, bench.converted("Q4_K_M"), kind)),
         },
     ),
     Case(

@@ -21,12 +21,12 @@ struct CodeBlock {
     INLINE Floats &scale(int part = 0) { return terms[part]; }
     INLINE Floats &offset(int part = 0) { return terms[SCALES + part]; }
 
-    INLINE float first_row(int column) const {
+    INLINE Floats weights(int column) const {
         int part = column * SCALES / COLUMNS;
-        uint8_t code = codes[column / 4][0] >> column % 4 * 8;
-        float weight = terms[part][0] * int8_t(code - ZERO);
-        if constexpr (OFFSETS) weight -= terms[SCALES + part][0];
-        return weight;
+        Words code = (codes[column / 4] >> column % 4 * 8) - ZERO;
+        Floats scaled = terms[part] * to_floats(Ints(code << 24) >> 24);  // as an int8
+        if constexpr (OFFSETS) scaled -= terms[SCALES + part];
+        return scaled;
     }
 
     template <int GROUPS, int TOKENS>
@@ -112,7 +112,7 @@ struct FloatBlock {
 
     Floats columns[COLUMNS];
 
-    INLINE float first_row(int column) const { return columns[column][0]; }
+    INLINE Floats weights(int column) const { return columns[column]; }
 };
 
 // The compiler may assume nothing about the result.

@@ -150,16 +150,23 @@ void multiply(const Product *given, int strip, const uint8_t *upcoming, void *sc
     }
 }
 
+// Each lane takes one of the row's next blocks. The last few go alone, through all lanes.
 template <class Format>
 void decode_row(const RowCall *call) {
     using Block = typename Format::Block;
     Block panel[Format::VALUES / Block::COLUMNS * TILE_GROUPS];
-    Rows row = {(const uint8_t *)call->inputs[0], 0, 0, (const uint16_t *)call->inputs[1]};
-    for (int first = 0; first < call->width; first += Format::VALUES, row.first += Format::BYTES) {
-        Lookahead nowhere(row.first, 0);
-        unpack_panel<Format>(row, Format::VALUES, panel, nowhere);
+    const uint8_t *stored = (const uint8_t *)call->inputs[0];
+    float *out = call->out;
+    for (int left = (call->width + Format::VALUES - 1) / Format::VALUES; left;) {
+        int lanes = left >= LANES ? LANES : 1;
+        size_t stride = lanes > 1 ? Format::BYTES : 0;
+        Rows blocks = {stored, stride, 3 * stride, (const uint16_t *)call->inputs[1]};
+        Lookahead nowhere(stored, 0);
+        unpack_panel<Format>(blocks, Format::VALUES, panel, nowhere);
+        Floats columns[Format::VALUES];
         for (int i = 0; i < Format::VALUES; i++)
-            call->out[first + i] =
-                panel[i / Block::COLUMNS * TILE_GROUPS].first_row(i % Block::COLUMNS);
+            columns[i] = panel[i / Block::COLUMNS * TILE_GROUPS].weights(i % Block::COLUMNS);
+        for (int lane = 0; lane < lanes; lane++, left--, stored += Format::BYTES)
+            for (int i = 0; i < Format::VALUES; i++) *out++ = columns[i][lane];
     }
 }

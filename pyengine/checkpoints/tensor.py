@@ -17,7 +17,6 @@ T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
 _SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
-_Q8_0 = np.dtype([("scale", "f2", (1,)), ("codes", "i1", (32,))])
 _STRIP_COLUMNS, _STRIP_VALUES = 16, 2**13  # the least that is transposed at once
 _LARGE = 2**16  # values that repay handing a tensor to a thread
 
@@ -133,12 +132,6 @@ class Tensor:
         if not self.quantized:
             with quietly():
                 return self.numpy().astype(np.float32, copy=False)
-        if self.dtype == "Q8_0":  # the usual source of a requantization, so worth a shortcut
-            stored = self.data.view(_Q8_0)
-            with quietly():
-                scales = stored["scale"].astype(np.float32)
-                values = stored["codes"].astype(np.float32)
-                return np.multiply(values, scales, out=values).reshape(self.shape)
         import gguf
 
         dtype, kind = DTYPES[self.dtype], gguf.GGMLQuantizationType[self.dtype]

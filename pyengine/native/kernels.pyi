@@ -23,6 +23,11 @@ def cache_head_bytes(kv_type: str, head_size: int) -> int:
     """The room that one head's keys and values take in a page."""
 
 def all_finite(values: NDArray[np.float32]) -> bool: ...
+def decode_blocks(
+    dtype: str, data: NDArray[np.uint8], grid: NDArray[np.uint16]
+) -> NDArray[np.float32]:
+    """The values of whole blocks, without the GIL. `grid` is the type's codebook."""
+
 def top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.int32]:
     """The indices of the k largest, largest first, ties to the lower index.
 

@@ -100,6 +100,26 @@ def all_finite(values):
     return _chosen.all_finite(<const float *>address_of(values), values.size)
 
 
+def decode_blocks(str dtype, data, grid):
+    cdef const WeightFormat *kind = find_target(TARGET).weight_format(dtype)
+    if data.nbytes % kind.block_bytes:
+        raise ValueError(f"{data.nbytes} bytes are not whole blocks of {dtype}")
+    cdef Py_ssize_t done = 0, blocks = data.nbytes // kind.block_bytes
+    values = np.empty(blocks * kind.block_values, np.float32)
+    cdef const uint8_t *stored = address_of(data)
+    cdef float *out = <float *>address_of(values)
+    cdef RowCall call
+    call.inputs[1] = <const float *>address_of(grid)
+    with nogil:
+        while done < blocks:  # a call's width is only an int
+            call.inputs[0] = <const float *>(stored + done * kind.block_bytes)
+            call.out = out + done * kind.block_values
+            call.width = min(blocks - done, 1024) * kind.block_values
+            kind.decode_row(&call)
+            done += 1024
+    return values
+
+
 def top_k(logits, k):
     logits = np.ascontiguousarray(logits, np.float32)
     indices = np.empty(min(k, logits.size), np.int32)

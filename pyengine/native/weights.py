@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Weights, require
-from pyengine.native.kernels import WEIGHT_TYPES, WeightType
+from pyengine.native.kernels import WEIGHT_TYPES, WeightType, decode_blocks
 
 
 class Matrix(NamedTuple):
@@ -59,6 +59,11 @@ def bind(weights: Weights) -> Matrix:
         rows = data.reshape(weights.shape[0], -1)
         data = np.pad(rows, ((0, 0), (0, row_bytes - rows.shape[1])))
     return Matrix(data, _grid(weights.dtype), columns, row_bytes)
+
+
+def decoded(weights: Weights) -> NDArray[np.float32]:
+    """The values of quantized weights, flat. They equal the gguf package's, which is slower."""
+    return decode_blocks(weights.dtype, weights.data, _grid(weights.dtype))
 
 
 @cache

@@ -7,6 +7,7 @@ from support.native import Matrix, before_guard_page, evaluate, given
 
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.native import WEIGHT_TYPES, ops
+from pyengine.native.weights import decoded
 
 EPSILON = np.finfo(np.float32).eps
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -75,6 +76,21 @@ def test_rows_decode_as_gguf_decodes_them(dtype, target, random):
     matrix, exact = random_matrix(random, dtype, 37, 512)
     rows = evaluate(ops.embed(matrix), {}, tokens=list(range(37)), target=target)
     np.testing.assert_array_equal(rows, exact.astype(np.float32))
+
+
+@every_type
+def test_a_long_row_decodes_through_all_lanes(dtype, target, random):
+    columns = 37 * WEIGHT_TYPES[dtype].block_values - 3 * (dtype in FLOAT_TYPES)
+    matrix, exact = random_matrix(random, dtype, 2, columns)
+    rows = evaluate(ops.embed(matrix), {}, tokens=[0, 1], target=target)
+    np.testing.assert_array_equal(rows, exact.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [name for name in WEIGHT_TYPES if name not in FLOAT_TYPES])
+@pytest.mark.parametrize("blocks", [1, 16, 1043])
+def test_a_tensor_decodes_as_gguf_decodes_it(dtype, blocks, random):
+    matrix, exact = random_matrix(random, dtype, blocks, WEIGHT_TYPES[dtype].block_values)
+    np.testing.assert_array_equal(decoded(matrix), exact.ravel())
 
 
 @every_type
