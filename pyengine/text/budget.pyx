@@ -7,6 +7,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 import re
 from contextvars import ContextVar
 from functools import reduce
+from string import Formatter
 from time import thread_time
 
 SECONDS = 2.0
@@ -27,7 +28,8 @@ _GROWING = frozenset({
 })  # fmt: skip
 # and those that can take that many steps.
 _SLOW = frozenset({"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"})
-_WIDE_FIELD = re.compile(r"%[^a-z%]*?(\*|\d{4})|\)[^a-z%]?\d{4}|\{[^{}]*:[^{}]*(\{|\d{4})")
+_WIDE_PERCENT = re.compile(r"%(\(.*\))?[-+ #.\d]*(\*|\d{4})", re.DOTALL)
+_WIDE_SPECIFICATION = re.compile(r"\{|\d{4}")
 
 cdef object _current = ContextVar("budget")
 
@@ -182,9 +184,9 @@ cdef foresee(str name, subject, arguments):
         check_size(len(subject) * size_of(list(arguments)))
     elif name == "sum":
         check_size(len(subject) * size_of(subject) // 64)
-    elif name in ("format", "format_map", "%") and isinstance(subject, (str, bytes)):
+    elif name in ("format", "{}") or (name == "%" and isinstance(subject, (str, bytes))):
         layout = str(subject)
-        if len(layout) > _MAX_FORMAT or _WIDE_FIELD.search(layout):
+        if len(layout) > _MAX_FORMAT or _may_be_wide(layout, name == "{}"):
             raise Overrun("it formats a huge field")
         check_size((layout.count("%") + layout.count("{")) * size_of(list(arguments)))
     elif name == "*":
@@ -193,3 +195,15 @@ cdef foresee(str name, subject, arguments):
                 check_size(size_of(items) * times)
     elif name == "**" and isinstance(subject, int) and isinstance(arguments[0], int):
         _check_bits(subject.bit_length() * arguments[0])
+
+
+cdef bint _may_be_wide(layout, bint braces) except -1:
+    if not braces:
+        return bool(_WIDE_PERCENT.search(layout.replace("%%", "")))
+    cdef long long unseen = 0
+    for _, field, specification, _ in Formatter().parse(layout):
+        if specification and _WIDE_SPECIFICATION.search(specification):
+            return True
+        if field and "." in field:  # `size_of` cannot see an attribute, as of a namespace
+            unseen += _MAX_CHARACTERS
+    return unseen > _FOR_ANY_CHAT

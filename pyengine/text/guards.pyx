@@ -54,14 +54,18 @@ cdef class Guards:
             return self.entry(subject, (<_Variables>subject).values, name)
         if name in _HARMLESS.get(kind, ()):
             return getattr(subject, name)
-        if kind is str and name == "format" and not _REACHING_FIELD.search(subject):
-            return subject.format
+        if kind is str and name == "format":
+            spend(0)
+            if not _REACHING_FIELD.search(subject):
+                return subject.format
         return super(Guards, self).getattr(subject, name)
 
     def getitem(self, subject, key):
         if type(subject) is dict and type(key) is str and key not in _DICT_ATTRIBUTES:
             return self.entry(subject, subject, key)
-        return super(Guards, self).getitem(subject, key)
+        item = super(Guards, self).getitem(subject, key)
+        # What a namespace or the like holds is no part of its size, yet filters can copy it.
+        return item if isinstance(subject, (str, list, tuple, dict)) else built(item)
 
     cdef entry(self, subject, dict entries, name):
         return entries[name] if name in entries else self.undefined(obj=subject, name=name)
@@ -123,7 +127,8 @@ cdef tuple _foreseen(method, tuple arguments, dict options):
         if method.__name__ == "join" and arguments:
             foresee("join", arguments[0], [subject])
         else:
-            foresee(method.__name__, subject, [*arguments, *options.values()])
+            name = "{}" if method.__name__ in ("format", "format_map") else method.__name__
+            foresee(name, subject, [*arguments, *options.values()])
     return arguments
 
 

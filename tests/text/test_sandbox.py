@@ -31,6 +31,7 @@ def unrolled(value, expression):
 
 
 LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
+HIDDEN = "{% set n = namespace(x='a' * 10**7) %}"
 RUNAWAYS = {
     "{{ ''.__class__.__mro__ }}": "__class__",
     "{% for m in [1] %}{{ loop._iterator }}{% endfor %}": "_iterator",
@@ -58,6 +59,14 @@ RUNAWAYS = {
     "{{ 'a' | center(width=10**10) }}": "characters",
     "{{ '%9999999999d' % 1 }}": "huge field",
     "{{ '{:{}}'.format(1, 10**10) }}": "huge field",
+    "{{ '%(a)--9999999999s' % {'a': 1} }}": "huge field",
+    "{{ '%%%((a))1.1999999999f' % {'(a)': 1} }}": "huge field",
+    "{{ ['%9999999999d'] | format(1) }}": "huge field",
+    "{{ '{0[}]:9999999999}'.format({'}': 1}) }}": "huge field",
+    HIDDEN + "{{ ('{0.x}' * 500).format(n) }}": "huge field",
+    HIDDEN + "{{ ('{0[x]}' * 500).format(n) }}": "too much",
+    HIDDEN + "{{ ([n] * 500) | join(attribute='x') }}": "too much",
+    HIDDEN + "{{ ([cycler(n.x)] * 500) | sort(attribute='current') }}": "too much",
     "{{ ('a' * 10**6).replace('a', 'b' * 10**6) }}": "characters",
     "{{ range(99999) | map('string') | join('b' * 10**6) }}": "characters",
     "{{ ('a' * 10**7).rfind('a' * 10**5 + 'b' + 'a' * 10**5) }}": "characters",
@@ -69,6 +78,7 @@ RUNAWAYS = {
     chained("n.x | select | select") + "{{ n.x | list }}": "recursion",
     unrolled("'a' * 10**7", "'ab' in a"): "seconds",
     unrolled("'a' * 10**7", "a is lower"): "seconds",
+    unrolled("'{' * 10**7", "a.format"): "seconds",
     unrolled("['a' * 10**7]", "a == b"): "seconds",
     unrolled("{'a' * 10**7: 1}.items()", "a - b"): "seconds",
     "{{ 1 }}" * 20000: "longer than",
@@ -110,6 +120,7 @@ def test_a_runaway_template_is_stopped(source, outcomes):
         "'a b'.split(maxsplit=1), 'aa'.replace('a', 'b', 1), '{}-{x}'.format(1, x=2)",
         "f(1, 2), g(1), g(1, 2), g(1, x=2), '{0.a} {0[a]}'.format(d), '{{{!r:>5}}}'.format('a')",
         "' A\\n' | trim, 'xax' | trim('x'), 'xa' | trim(chars='x'), 'İA' | lower, 1 | lower",
+        "'{{a: {}}}'.format(1), '(c) 2024 {}'.format(1), '(c) 2024, 5%% 2025 %s' | format(1)",
         "'a' | string, d.absent | trim, ' < ' | safe | trim | e, ' < ' | trim | e",
         "'-'.join(d.items() | map('first') | map('string')), [1, 2] | map('abs') | sum",
         "loop.length, loop.previtem is defined, loop.nextitem, loop.cycle('a', 'b'), loop.last",
