@@ -45,12 +45,12 @@ def resolved(schema: Any, root: JsonSchema) -> Any:
 
 
 def written_in_place(schema: JsonSchema) -> JsonSchema:
-    """Many templates do not follow a `$ref`, so only recursion keeps one, and never at the root."""
+    """Many templates follow no `$ref`, so only inner ones that lead to recursion are kept."""
     definitions = schema.pop("$defs", {})
     while ready := [name for name, body in definitions.items() if not _references(body)]:
         bodies = {f"#/$defs/{name}": definitions.pop(name) for name in ready}
         for part in _references([schema, *definitions.values()]):
-            if part["$ref"] in bodies:
+            if part.get("$ref") in bodies:  # a part may be in two places, and done already
                 part |= bodies[part.pop("$ref")] | part
     kept = {"$defs": definitions} if definitions else {}
     return {**resolved(schema, kept), **kept}

@@ -170,6 +170,21 @@ def test_only_recursion_keeps_a_reference_in_a_tool(use):
     assert len(of_class["$defs"]) == len(of_function["$defs"]) == 1
 
 
+class Home(pydantic.BaseModel):
+    place: Place
+
+
+@dataclass
+class Street:
+    home: Home
+    beyond: "Street | None" = None
+
+
+def test_a_recursive_dataclass_may_hold_nested_pydantic_models(use):
+    home = use("hermes", [Street]).tools[0].parameters["properties"]["home"]
+    assert "street" in home["properties"]["place"]["properties"]
+
+
 @families
 def test_a_recursive_pydantic_model_is_a_tool(family, use, grammars, tokenizer):
     tools = use(family, [Visit])
