@@ -13,7 +13,7 @@ from functools import lru_cache
 
 # Rare ideographs: printable, so repr() keeps them, and neither white space nor cased.
 _MARKS = range(0x20000, 0x2A6D0)
-_TAG = re.compile(r"</?\w+>|\[/?[A-Z][A-Z_ ]+\]")
+_TAG = re.compile(r"</?[\w:-]+>|\[/?[A-Z][A-Z_ ]+\]")
 MAX_NESTING = 200
 _TOO_DEEP = f"messages, tools or template_args are nested too deeply; the limit is {MAX_NESTING}"
 

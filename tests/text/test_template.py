@@ -96,6 +96,10 @@ def test_text_that_looks_like_the_quoting_mark_survives():
     assert render("{{ messages[0].content }}", content).text == content
 
 
+def test_a_templates_own_tag_may_have_a_prefix():
+    assert render("{{ messages[0].content.split('</mm:think>')[-1] }}", "a</mm:think>b").text == "b"
+
+
 def test_templates_still_see_their_own_tags_and_roles():
     source = "{{ '<|im_' + 'start|>' }}{{ messages[0].content.split('</think>')[-1] }}"
     prompt = render(source, "<think>a</think>one")
