@@ -9,13 +9,13 @@ from pyengine.architectures.translation import Translation
 from pyengine.native import ops
 from pyengine.native.graph import Value
 
-TABLE = "position_embd.weight"
+POSITION_TABLE = "position_embd.weight"
 
 
 class PositionDecoder(Decoder):
     def embed(self) -> Value:
-        rows = max(self.weights.rows(TABLE), self.trained_context)
-        table = self.weights.tensor(TABLE, rows, self.width)
+        rows = max(self.weights.rows(POSITION_TABLE), self.trained_context)
+        table = self.weights.tensor(POSITION_TABLE, rows, self.width)
         return super().embed() + ops.embed(table, by="position")
 
     def rotate(self, x: Value, layer: Parameters) -> Value:
@@ -37,5 +37,4 @@ class PositionTranslation(Translation):
     def config(self, model: Decoder) -> dict[str, Any]:
         config = super().config(model)
         del config["rope_parameters"]
-        # transformers takes this for the table's size, though an override may use less of it.
-        return config | {"max_position_embeddings": model.weights.rows(TABLE)}
+        return config

@@ -10,6 +10,7 @@ from typing import Any
 from pyengine.architectures import families
 from pyengine.architectures.comparison import first_difference
 from pyengine.architectures.decoder import Decoder, Forward
+from pyengine.architectures.learned_positions import POSITION_TABLE
 from pyengine.architectures.parameters import Ledger, LowRank, Parameters
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.tensors import (
@@ -114,9 +115,16 @@ class Network:
         changed = {name: merge(name, change) for name, change in self.adapter.items()}
         return replace(self.with_tensors(changed), adapter={}) if changed else self
 
+    def _for_saving(self) -> Network:
+        """Other programs want as many learned positions as the context, which may be overridden."""
+        merged, table = self.merged(), self.tensors.get(POSITION_TABLE)
+        if table is None:
+            return merged
+        return merged.with_tensors({POSITION_TABLE: table[: self.model.trained_context]})
+
     def as_gguf(self) -> Network:
         """Merged, and with the tensors laid out as llama.cpp's converter lays them out."""
-        merged = self.merged()
+        merged = self._for_saving()
         if not self.hub_order:
             return merged
         order = self.model.gguf_order
@@ -126,7 +134,7 @@ class Network:
 
     def as_hub(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """A config.json, and the merged tensors under transformers' names."""
-        hub, merged = families.find(self.architecture).Hub(), self.merged().tensors
+        hub, merged = families.find(self.architecture).Hub(), self._for_saving().tensors
         weights = {name: merged[name] for name in self._weight_names}
         tensors = {}
         for name, tensor in with_experts_apart(weights).items():

@@ -62,11 +62,15 @@ def test_a_phi3_states_any_rope_scaling_as_transformers_takes_it(kind, tmp_path)
         assert relative_error(transformers_logits(back.parent), model.logits(TOKENS)) < 5e-3
 
 
-def test_a_gpt2_with_a_shortened_context_is_saved_for_transformers(tmp_path):
+def test_a_gpt2_with_a_shortened_context_is_saved_for_other_programs(tmp_path):
     folder = tiny_model("gpt2", tmp_path / "source")
-    with pyengine.load(folder, threads=1, overrides={"context_length": 16}) as model:
-        model.save(tmp_path / "back" / "model.safetensors")
+    with pyengine.load(folder, threads=1, overrides={"context_length": len(TOKENS)}) as model:
+        for out in tmp_path / "back" / "model.safetensors", tmp_path / "short.gguf":
+            model.save(out)
+            assert pyengine.inspect(out).context_length == len(TOKENS)
+    assert pyengine.inspect(folder).context_length > len(TOKENS)
     expected = transformers_logits(folder)
+    assert relative_error(llama_cpp_logits(tmp_path / "short.gguf"), expected) < 5e-3
     assert relative_error(transformers_logits(tmp_path / "back"), expected) < 1e-4
 
 
