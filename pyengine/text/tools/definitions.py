@@ -69,5 +69,7 @@ def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
 
 def _docstring(given: Callable[..., Any]) -> str | None:
     if isinstance(given, type):  # getdoc would fall back on that of pydantic's BaseModel
-        return inspect.cleandoc(given.__doc__ or "")
+        text = inspect.cleandoc(given.__doc__ or "")
+        # A dataclass or a NamedTuple that has none is given its signature.
+        return "" if re.fullmatch(rf"{re.escape(given.__name__)}\(.*\)", text) else text
     return inspect.getdoc(given)

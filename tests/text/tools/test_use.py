@@ -180,6 +180,10 @@ class Street:
     beyond: "Street | None" = None
 
 
+def test_a_dataclass_is_not_described_by_its_signature(use):
+    assert not use("hermes", [Street]).tools[0].description
+
+
 def test_a_recursive_dataclass_may_hold_nested_pydantic_models(use):
     home = use("hermes", [Street]).tools[0].parameters["properties"]["home"]
     assert "street" in home["properties"]["place"]["properties"]
