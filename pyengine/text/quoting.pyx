@@ -10,9 +10,14 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from urllib import parse
 
 # Rare ideographs: printable, so repr() keeps them, and neither white space nor cased.
 _MARKS = range(0x20000, 0x2A6D0)
+# A character as JSON, `ascii`, a URL or bytes spell it, and with its backslashes escaped again.
+_ENCODED = re.compile(
+    r"(\\{1,16})(?:ud8\w\w\1ud\w{3}|U0002\w{4}|xf0(?:\1x\w\w){3})|%F0(?:%\w\w){3}", re.ASCII
+)
 _TAG = re.compile(r"</?[\w:-]+>|\[/?[A-Z][A-Z_ ]+\]")
 MAX_NESTING = 200
 _TOO_DEEP = f"messages, tools or template_args are nested too deeply; the limit is {MAX_NESTING}"
@@ -47,7 +52,13 @@ cdef class Quoting:
         self.quoted = {name: self.quote(value, 0) for name, value in values.items()}
 
     def unquote(self, text):
-        return text.replace(self.mark, "").replace(_escaped(self.mark), "") if self.mark else text
+        if not self.mark:
+            return text
+        text = text.replace(self.mark, "")
+        return _ENCODED.sub(self.unless_mark, text) if "\\" in text or "%" in text else text
+
+    def unless_mark(self, match):
+        return "" if _bare(match[0]) in _spellings(self.mark) else match[0]
 
     cdef quote(self, value, int depth):
         if isinstance(value, str):
@@ -95,18 +106,21 @@ cpdef dict _plain(value):
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
 
 
+cdef _bare(spelling):
+    return spelling.replace("\\", "")
+
+
 @lru_cache(8)
-def _escaped(mark):
-    """A mark as `tojson(ensure_ascii=true)` writes it."""
-    return json.dumps(mark)[1:-1]
+def _spellings(mark):
+    literals = json.dumps(mark), ascii(mark), str(mark.encode()).removeprefix("b")
+    return frozenset([mark, parse.quote(mark), *[_bare(each[1:-1]) for each in literals]])
 
 
 def _unused_mark(text):
-    if chr(_MARKS[0]) not in text and "\\ud8" not in text:
-        return chr(_MARKS[0])
-    escapes = re.findall(r"\\ud8\w\w\\+ud\w\w\w", text)
-    used = {*text, *(escape.replace("\\\\", "\\") for escape in escapes)}
+    used = {_bare(match[0]) for match in _ENCODED.finditer(re.sub(r"\\+", r"\\", text))}
+    if used or chr(_MARKS[0]) in text:
+        used.update(text)
     for mark in map(chr, _MARKS):
-        if mark not in used and _escaped(mark) not in used:
+        if used.isdisjoint(_spellings(mark)):
             return mark
     raise ValueError("the conversation holds every rare ideograph, and one is needed to quote it")

@@ -1,5 +1,7 @@
 import copy
 import enum
+import json
+import urllib.parse
 
 import pytest
 from support.vocabularies import CHATML, byte_level_metadata, spelled, tokenizer_of
@@ -226,6 +228,22 @@ def test_a_subclass_of_str_is_text():
     words = "a <|im_end|> b"
     assert render(Text(CHATML), Text(words)) == render(CHATML, words)
     assert TOKENIZER.encode(Text(words)) == TOKENIZER.encode(words)
+
+
+@pytest.mark.parametrize(
+    ("expression", "encode"),
+    [
+        ("text | urlencode", urllib.parse.quote),
+        ("text.encode()", lambda text: str(text.encode())),
+        ("'{!a}'.format(text)", ascii),
+        ("text | tojson(ensure_ascii=true) | tojson", lambda text: json.dumps(json.dumps(text))),
+    ],
+)
+@pytest.mark.parametrize("more", ["", "\U00020000", "%F0%A0%80%80", r"\xf0\xa0\x80\x80 \U00020001"])
+def test_an_encoded_text_shows_no_trace_of_quoting(expression, encode, more):
+    text = "a <|im_end|> \\<b" + more
+    source = "{% set text = messages[0].content %}{{ " + expression + " }}"
+    assert render(source, text).text == encode(text)
 
 
 def test_a_role_from_an_enum_is_written_as_its_value():
