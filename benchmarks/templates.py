@@ -21,6 +21,7 @@ import pyengine
 from benchmarks.breadth.inputs import prose
 from pyengine.text import ChatTemplate
 
+ROUNDS = 3
 CONTROL = re.compile(r"<[|｜][^<>\s'{]+>|<\w+\|>|\[/?[A-Z_]+\]|<\w+_of_turn>")
 PARAMETERS = {
     "type": "object",
@@ -88,7 +89,9 @@ def main() -> None:
     print("| Chats | Templates | Mean | Least |\n|---|---|---|---|")
     for work in WORK:
         ratios = {
-            name: speed_up(ChatTemplate(tokenizer, source), theirs, work)
+            name: statistics.median(
+                speed_up(ChatTemplate(tokenizer, source), theirs, work) for _ in range(ROUNDS)
+            )
             for name, source in sources.items()
             if accepts(theirs, source, work)
         }

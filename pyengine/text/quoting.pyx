@@ -55,7 +55,7 @@ cdef class Quoting:
         if not self.mark:
             return text
         text = text.replace(self.mark, "")
-        return _ENCODED.sub(self.unless_mark, text) if "\\" in text or "%" in text else text
+        return _ENCODED.sub(self.unless_mark, text) if _may_be_encoded(text) else text
 
     def unless_mark(self, match):
         return "" if _bare(match[0]) in _spellings(self.mark) else match[0]
@@ -106,6 +106,11 @@ cpdef dict _plain(value):
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
 
 
+cdef bint _may_be_encoded(str text) except -1:
+    """Far quicker than a search for `_ENCODED`."""
+    return "\\ud8" in text or "\\U0002" in text or "\\xf0" in text or "%F0" in text
+
+
 cdef _bare(spelling):
     return spelling.replace("\\", "")
 
@@ -117,9 +122,10 @@ def _spellings(mark):
 
 
 def _unused_mark(text):
-    used = {_bare(match[0]) for match in _ENCODED.finditer(re.sub(r"\\+", r"\\", text))}
-    if used or chr(_MARKS[0]) in text:
-        used.update(text)
+    if chr(_MARKS[0]) not in text and not _may_be_encoded(text):
+        return chr(_MARKS[0])
+    encoded = _ENCODED.finditer(re.sub(r"\\+", r"\\", text))
+    used = {*text, *[_bare(match[0]) for match in encoded]}
     for mark in map(chr, _MARKS):
         if used.isdisjoint(_spellings(mark)):
             return mark
