@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from pyengine.native.limits import MachineLimits, machine_limits
     from pyengine.runtime.info import MemoryEstimate, ModelInfo, PhaseProfile
     from pyengine.runtime.reply import Delta, Reply, Timings, Usage
-    from pyengine.runtime.scoring import Score
     from pyengine.runtime.stream import Stream
     from pyengine.sampling import OPTIONS, Grammar, Logprob, Option, Options
+    from pyengine.tasks.scoring import Score
     from pyengine.text import Tokenizer, load_tokenizer
     from pyengine.text.tools import ToolCall
 
@@ -41,7 +41,7 @@ _HOMES = {
     "native.limits": ("MachineLimits", "machine_limits"),
     "runtime.info": ("MemoryEstimate", "ModelInfo", "PhaseProfile"),
     "runtime.reply": ("Delta", "Reply", "Timings", "Usage"),
-    "runtime.scoring": ("Score",),
+    "tasks.scoring": ("Score",),
     "runtime.stream": ("Stream",),
     "sampling": ("OPTIONS", "Grammar", "Logprob", "Option", "Options"),
     "text": ("Tokenizer", "load_tokenizer"),

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
     from pyengine.conversion import Progress
-    from pyengine.runtime.scoring import Score, Text
+    from pyengine.tasks.scoring import Score, Text
 
 log = logging.getLogger(__name__)
 
@@ -225,7 +225,7 @@ class Model:
         against: Model | None = None,
     ) -> Score:
         """Each token's log-probability and the perplexity; with `against`, also the mean KL."""
-        from pyengine.runtime import scoring
+        from pyengine.tasks import scoring
 
         if not isinstance(against, Model | None):
             raise TypeError(f"against must be a model from pyengine.load, not {against!r:.60}")
@@ -260,10 +260,10 @@ class Model:
         calibrate: bool = True,
     ) -> dict[str, float] | list[dict[str, float]]:
         """The probability of each label for a text, or for each of several."""
-        from pyengine.runtime import scoring
+        from pyengine.tasks import classification
 
         calls = self._calls
-        return scoring.classify(
+        return classification.classify(
             calls.run,
             calls.tokenizer,
             calls.template,
@@ -277,7 +277,7 @@ class Model:
         self, texts: str | Sequence[Text], *, pooling: Literal["mean", "last"] | None = None
     ) -> Floats:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
-        from pyengine.runtime import embedding
+        from pyengine.tasks import embedding
 
         blueprint, calls = self._parts()
         network = blueprint.network

@@ -17,6 +17,7 @@ ORDER = [
     {"cli"},
     {"server"},
     {"model"},
+    {"tasks"},
     {"runtime", "conversion"},
     {"architectures", "sampling"},
     {"text"},
@@ -59,7 +60,7 @@ def test_a_part_imports_only_what_lies_below_it(part):
 
 UNNEEDED = [
     "asyncio", "gguf", "huggingface_hub", "jinja2", "llguidance", "pyengine.conversion",
-    "pyengine.runtime.pipeline", "pyengine.runtime.scoring", "pyengine.runtime.store",
+    "pyengine.runtime.pipeline", "pyengine.tasks", "pyengine.runtime.store",
     "pyengine.sampling.schemas", "pyengine.text.from_hub", "pyengine.text.tools",
 ]  # fmt: skip
 

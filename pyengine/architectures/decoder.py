@@ -101,7 +101,7 @@ class Decoder:
 
     def attention(self, x: Value, layer: Parameters) -> Value:
         queries, keys, values = self.project(x, layer, self.heads)
-        cache = self.remember(keys, values, layer)
+        cache = self.write_kv(keys, values, layer)
         return layer.linear(self.attend(queries, cache, layer), "attn_output", self.width)
 
     def project(self, x: Value, layer: Parameters, query_heads: int) -> list[Value]:
@@ -111,10 +111,10 @@ class Decoder:
             return layer.linear(x, "attn_qkv", sum(widths.values())).split(*widths.values())
         return [layer.linear(x, name, width) for name, width in widths.items()]
 
-    def remember(self, keys: Value, values: Value, layer: Parameters) -> ops.KeyValues:
+    def write_kv(self, keys: Value, values: Value, layer: Parameters) -> ops.KeyValues:
         keys = self.rotate(self.head_norm(keys, layer, "attn_k_norm"), layer)
         hides = self.slides[layer.index] and self.window < self.longest_context
-        return ops.remember(keys, values, self.size(layer), window=self.window if hides else None)
+        return ops.write_kv(keys, values, self.size(layer), window=self.window if hides else None)
 
     def attend(self, queries: Value, cache: ops.KeyValues, layer: Parameters) -> Value:
         queries = self.rotate(self.head_norm(queries, layer, "attn_q_norm"), layer)

@@ -35,7 +35,7 @@ class SharedAttentionDecoder(Decoder):
             if slides or layer.has("attn_v.weight"):
                 values = layer.linear(x, "attn_v", keys.width)
             values = ops.rms_norm(values, np.ones(size, np.float32), self.eps)
-            self.caches[slides] = self.remember(keys, values, layer)
+            self.caches[slides] = self.write_kv(keys, values, layer)
         else:
             layer.skip("attn_k", "attn_v")
         require(slides in self.caches, f"layer {layer.index} has no cache to borrow")

@@ -87,7 +87,7 @@ class KeyValues(NamedTuple):
     operation: Operation
 
 
-def remember(keys: Value, values: Value, head_size: int, *, window: int | None = None) -> KeyValues:
+def write_kv(keys: Value, values: Value, head_size: int, *, window: int | None = None) -> KeyValues:
     """Append to a cache, of which a query sees the last `window` positions, its own included."""
     heads = _count(keys, head_size, "a head")
     require(head_size <= MAX_HEAD_SIZE, f"heads of {head_size} are above {MAX_HEAD_SIZE}")

@@ -44,7 +44,7 @@ def test_attention(target, random, kv_type, tokens, heads, group, head_size, win
     width = heads * head_size
     q, k, v = given(group * width), given(width), given(width)
     feeds = {x: random.standard_normal((tokens, x.width), np.float32) for x in (q, k, v)}
-    output = ops.attend(q, ops.remember(k, v, head_size, window=window), 0.3, cap=cap)
+    output = ops.attend(q, ops.write_kv(k, v, head_size, window=window), 0.3, cap=cap)
 
     found = evaluate(output, feeds, target=target, kv_type=kv_type)
     cached = [as_cached(feeds[x], kv_type, head_size) for x in (k, v)]
@@ -62,6 +62,6 @@ def test_the_cache_rounds_to_halves_as_numpy_does(target, random):
     bits[::2] &= 0xFFFFF000  # ties
     values = bits.view(np.float32) * random.choice([-1, 1], bits.shape).astype(np.float32)
     zeros, v = given(64), given(64)
-    output = ops.attend(zeros, ops.remember(zeros, v, 64, window=1), 1.0)
+    output = ops.attend(zeros, ops.write_kv(zeros, v, 64, window=1), 1.0)
     found = evaluate(output, {zeros: np.zeros_like(values), v: values}, target=target)
     np.testing.assert_array_equal(found, values.astype(np.float16))

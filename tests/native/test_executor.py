@@ -22,7 +22,7 @@ def logits(random):
     x = x + ops.convolve(x, random.standard_normal((32, 3)))
     for window in (None, 70):
         q, k, v = (ops.linear(x, matrix(rows)) for rows in (32, 16, 16))
-        x = x + ops.attend(q, ops.remember(k, v, 8, window=window), 0.4)
+        x = x + ops.attend(q, ops.write_kv(k, v, 8, window=window), 0.4)
     return ops.linear(ops.activate(x, "silu"), matrix(50))
 
 

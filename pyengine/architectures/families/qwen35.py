@@ -31,7 +31,7 @@ class Model(DeltaNetDecoder, qwen3.Model):
         size = self.head_size
         both, keys, values = self.project(x, layer, 2 * self.heads)
         queries, gate = (ops.take(both, at, at + size, every=2 * size) for at in (0, size))
-        mixed = self.attend(queries, self.remember(keys, values, layer), layer)
+        mixed = self.attend(queries, self.write_kv(keys, values, layer), layer)
         return layer.linear(mixed * ops.activate(gate, "sigmoid"), "attn_output", self.width)
 
 

@@ -8,19 +8,10 @@ from typing import Any
 
 from pyengine.text.tools.calls import CALL_ID
 from pyengine.text.tools.definitions import Tool
+from pyengine.text.tools.generic import generic_form
 from pyengine.text.tools.syntaxes import Syntax
 
 Message = dict[str, Any]
-
-GENERIC_FORM = """\
-You can call these functions:
-{definitions}
-
-If you need one, reply with only the call, in this form:
-<tool_call>
-{{"name": "...", "arguments": {{...}}}}
-</tool_call>
-Once you have its result, answer the user in plain words."""
 
 
 def _json(value: Any) -> str:
@@ -36,7 +27,7 @@ def refuse_older_calls(messages: list[Message]) -> None:
 
 def with_definitions(messages: list[Message], tools: Sequence[Tool], system: bool) -> list[Message]:
     """The generic form goes into the system message or, if there can be none, the first turn."""
-    text = GENERIC_FORM.format(definitions="\n".join(_json(vars(tool)) for tool in tools))
+    text = generic_form(tools)
     first, *rest = messages
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]

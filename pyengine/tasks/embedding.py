@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Floats
 from pyengine.runtime.feed import Feed, named
-from pyengine.runtime.scoring import Run, Text, tokens_of
+from pyengine.tasks.scoring import Run, Text, tokens_of
 from pyengine.text.tokenizer import Tokenizer
 
 # The first token of a causal model has seen none of the text, so pooling by it is not offered.

@@ -8,7 +8,7 @@ from support import real
 from support.models import tiny_model
 
 import pyengine
-from pyengine.runtime import scoring
+from pyengine.tasks import scoring
 
 TEXT = "The ferry leaves at noon, and the harbour is quiet until it returns in the evening. "
 
@@ -98,42 +98,6 @@ def test_scoring_a_long_text_holds_few_logits(tmp_path):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert len(score.logprobs) == 4095 and peak < 4096 * 16384 * 4 / 20
-
-
-def test_a_label_counts_whole_and_in_both_cases_and_its_bias_is_divided_out(model):
-    labels = ["spam", "spam call", "ham"]
-
-    def chances(text):
-        question = f"Which? The labels are: spam, spam call, ham.\n\nText: {text}\n\n"
-        question += "Which label fits the text best? Answer with the label only."
-        prompt = model.render(question) + model.tokenize("Label:", add_special=False)
-
-        def chance(label):
-            scores = (model.score(f" {s}", context=prompt) for s in (label, label.capitalize()))
-            return sum(math.exp(sum(score.logprobs)) for score in scores)
-
-        return np.array([chance("spam") - chance("spam c"), chance("spam call"), chance("ham")])
-
-    plain = chances("Win now")
-    for calibrate, expected in (False, plain), (True, plain / chances("N/A")):
-        found = model.classify("Win now", labels, instruction="Which?", calibrate=calibrate)
-        assert list(found) == labels
-        assert list(found.values()) == pytest.approx(expected / expected.sum(), rel=1e-4)
-
-
-def test_many_texts_get_what_each_gets_alone(model):
-    texts, labels = ["one", "", TEXT], ["up", "down"]
-    results = model.classify(texts, labels)
-    assert results == [model.classify(text, labels) for text in texts]
-    assert results[0] != results[2] and model.classify([], labels) == []
-
-
-@pytest.mark.parametrize(
-    "labels", [[], ["a"], ["a", "a"], ["a", " "], "ab", [1, 2], {"a": "", "b": ""}]
-)
-def test_bad_labels(model, labels):
-    with pytest.raises((TypeError, ValueError), match="labels"):
-        model.classify("text", labels)
 
 
 @pytest.mark.oracle

@@ -1,0 +1,1 @@
+"""Jobs that read the outputs of given tokens: scoring, classification and embedding."""
