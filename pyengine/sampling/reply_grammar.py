@@ -1,9 +1,46 @@
 """The grammar of a whole reply: reasoning, then an answer or calls."""
 
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from pyengine.sampling.call_grammar import calls_rule
 from pyengine.sampling.lark import ANY_TEXT, Rules, either, not_starting_with, without
+from pyengine.sampling.schemas import form_of
 from pyengine.text.prompt import Reasoning
-from pyengine.text.tools import ToolUse
+from pyengine.text.tokenizer import Tokenizer
+from pyengine.text.tools import ToolCall, ToolUse
+
+
+class ReplyGrammar(NamedTuple):
+    """What a reply may be. `parse` and `check_call` raise InvalidReplyError for the rest."""
+
+    text: str  # for llguidance's LLMatcher
+    parse: Callable[[str], Any]  # the value of a finished answer; None without a schema
+    check_call: Callable[[ToolCall], None]
+    is_json: bool  # false where the answer is a choice, a pattern's match or a Grammar's
+
+
+def compile_reply(
+    tokenizer: Tokenizer, schema: Any, tools: ToolUse | None, reasoning: Reasoning | None
+) -> ReplyGrammar | None:
+    """None if the reply is free. Raises ValueError for a schema that is not sound."""
+    if tools is not None and not tools.tools:
+        tools = None
+    if schema is None and tools is None:
+        return None
+    form = None if schema is None else form_of(schema)
+    rules = Rules(tokenizer)
+    start = reply_rule(rules, form is not None, tools, reasoning)
+    grammars = [{"lark_grammar": rules.lark(start)}]
+    if form is not None:
+        grammars.append({"name": "answer", "lark_grammar": form.lark})
+    return ReplyGrammar(
+        text=json.dumps({"grammars": grammars}),
+        parse=form.parse if form else lambda text: None,
+        check_call=lambda call: None,
+        is_json=form is None or form.parse is not str,
+    )
 
 
 def reply_rule(
