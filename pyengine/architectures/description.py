@@ -55,6 +55,15 @@ def describe(
     return network if lora is None else replace(network, adapter=load_adapter(lora, network))
 
 
+def require_supported(checkpoint: Checkpoint) -> None:
+    """Refuse a model that cannot run, by its config or GGUF keys alone. It needs no tensors."""
+    if checkpoint.dialect == "hub":
+        _, hub, config = _text_model(checkpoint)
+        hub.translate(config)
+    elif checkpoint.dialect == "gguf":
+        families.find(checkpoint.metadata.get("general.architecture", "missing"))
+
+
 def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     if checkpoint.metadata.get("general.type") == "adapter":
         raise ModelFileError(f"{checkpoint.name} is an adapter. Pass it as `lora`, with its model.")

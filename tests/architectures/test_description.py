@@ -18,7 +18,7 @@ from support.variants import (
     write_variant,
 )
 
-from pyengine.architectures import describe
+from pyengine.architectures import describe, require_supported
 from pyengine.checkpoints import Tensor, open_checkpoint
 from pyengine.errors import Error, ModelFileError, UnsupportedModelError
 
@@ -110,6 +110,14 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
 def test_what_is_not_built_is_refused_by_name(opened, family, keys, message, tmp_path):
     with pytest.raises(UnsupportedModelError, match=message):
         describe(stating(opened(family, tmp_path), keys))
+
+
+def test_a_config_alone_tells_whether_a_model_is_supported(tmp_path):
+    bare = replace(hub_checkpoint("llama", tmp_path), tensors={})
+    require_supported(bare)
+    for keys in {"model_type": "mamba"}, {"quantization_config": {"quant_method": "awq"}}:
+        with pytest.raises(UnsupportedModelError, match=next(iter(keys))):
+            require_supported(stating(bare, keys))
 
 
 def test_weights_without_a_config(tmp_path):
