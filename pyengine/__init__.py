@@ -9,7 +9,13 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
-from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
+from pyengine.errors import (
+    ContextOverflowError,
+    Error,
+    InvalidReplyError,
+    ModelFileError,
+    UnsupportedModelError,
+)
 from pyengine.version import __version__
 
 if TYPE_CHECKING:
@@ -26,12 +32,39 @@ if TYPE_CHECKING:
     from pyengine.text.tools import ToolCall
 
 __all__ = [
-    "OPTIONS", "Checkpoint", "ContextOverflowError", "Delta", "Error", "Grammar", "Logprob",
-    "MachineLimits", "MemoryEstimate", "Model", "ModelFileError", "ModelInfo", "Option", "Options",
-    "PhaseProfile", "Reply", "Score", "Stream", "Tensor", "Timings", "Tokenizer", "ToolCall",
-    "UnsupportedModelError", "Usage", "__version__", "convert", "inspect", "load", "load_tokenizer",
-    "machine_limits", "open_checkpoint",
-]  # fmt: skip
+    "OPTIONS",
+    "Checkpoint",
+    "ContextOverflowError",
+    "Delta",
+    "Error",
+    "Grammar",
+    "InvalidReplyError",
+    "Logprob",
+    "MachineLimits",
+    "MemoryEstimate",
+    "Model",
+    "ModelFileError",
+    "ModelInfo",
+    "Option",
+    "Options",
+    "PhaseProfile",
+    "Reply",
+    "Score",
+    "Stream",
+    "Tensor",
+    "Timings",
+    "Tokenizer",
+    "ToolCall",
+    "UnsupportedModelError",
+    "Usage",
+    "__version__",
+    "convert",
+    "inspect",
+    "load",
+    "load_tokenizer",
+    "machine_limits",
+    "open_checkpoint",
+]
 
 # Imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {

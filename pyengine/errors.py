@@ -15,3 +15,9 @@ class UnsupportedModelError(Error):
 
 class ContextOverflowError(Error):
     """More tokens than the model's context holds."""
+
+
+class InvalidReplyError(Error, ValueError):
+    """A finished reply, or a tool call in it, failed a check of its schema."""
+
+    text: str = ""  # what the model wrote

@@ -274,7 +274,11 @@ class Model:
         )
 
     def embed(
-        self, texts: str | Sequence[Text], *, pooling: Literal["mean", "last"] | None = None
+        self,
+        texts: str | Sequence[Text],
+        *,
+        pooling: Literal["mean", "last"] | None = None,
+        dimensions: int | None = None,
     ) -> Floats:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
         from pyengine.tasks import embedding
@@ -283,7 +287,7 @@ class Model:
         network = blueprint.network
         texts = calls.within_reach(texts)
         return embedding.embed(
-            calls.run, calls.tokenizer, texts, network.pooling, network.width, pooling
+            calls.run, calls.tokenizer, texts, network.pooling, network.width, pooling, dimensions
         )
 
     def profile(self) -> list[PhaseProfile]:

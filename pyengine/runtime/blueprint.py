@@ -51,8 +51,8 @@ class Blueprint:
         lora: LoraSource | None = None,
         overrides: Mapping[str, object] | None = None,
     ) -> None:
-        _check_count("context_length", context_length, 2**31 - 1)
-        _check_count("threads", threads, MOST_THREADS)
+        check_count("context_length", context_length, 2**31 - 1)
+        check_count("threads", threads, MOST_THREADS)
         if kv_type not in get_args(KvType):
             raise ValueError(f"kv_type must be 'F16' or 'Q8_0', not {kv_type!r}")
         if not isinstance(source, Checkpoint):
@@ -143,7 +143,7 @@ def _as_if_quantized(network: Network, quantize: str) -> Network:
     return network.with_tensors(planned)
 
 
-def _check_count(name: str, value: int | None, most: int) -> None:
+def check_count(name: str, value: int | None, most: int) -> None:
     if value is None:
         return
     if not isinstance(value, int) or isinstance(value, bool):

@@ -19,6 +19,10 @@ class Grammar:
 Schema = Mapping[str, Any] | type | GenericAlias | re.Pattern[str] | Sequence[str] | Grammar
 Tool = Mapping[str, Any] | Callable[..., Any]
 
+# Every step searches a reply for each stop string, while other calls wait.
+MOST_STOPS = 64
+LONGEST_STOP = 1000  # characters
+
 _CHAT_ONLY = "needs a conversation"
 # What other libraries take as options.
 _ELSEWHERE = {
@@ -75,7 +79,9 @@ def _choice(help: str, *choices: str) -> Option:
 
 def _check_stops(value: Any) -> tuple[str, ...]:
     stops = (value,) if isinstance(value, str) else tuple(_require(value, Sequence))
-    if not all(_require(stop, str) for stop in stops):
+    if len(stops) > MOST_STOPS:
+        raise ValueError
+    if not all(0 < len(_require(stop, str)) <= LONGEST_STOP for stop in stops):
         raise ValueError
     return stops
 
@@ -154,7 +160,7 @@ class Options(TypedDict, total=False):
             "End the reply before any of these strings",
             (),
             list,
-            "a string or a list of strings, none of them empty",
+            f"a string or a list of up to {MOST_STOPS}, each of 1 to {LONGEST_STOP} characters",
             _check_stops,
         ),
     ]
@@ -210,12 +216,27 @@ class Options(TypedDict, total=False):
         ),
         _CHAT_ONLY,
     ]
+    continue_final_message: Annotated[
+        bool,
+        _switch("Go on with the chat's last message, which the assistant has begun", False),
+        _CHAT_ONLY,
+    ]
     overflow: Annotated[
         Literal["error", "trim"],
         _choice("When a chat outgrows the context: raise, or drop old turns", "error", "trim"),
         _CHAT_ONLY,
     ]
     cache: Annotated[bool, _switch("Reuse what other calls computed, and keep for them", True)]
+    cache_scope: Annotated[
+        str | None,
+        Option(
+            "Share cached prompts only within this scope, and only in whole pages and messages",
+            None,
+            str,
+            "a string",
+            lambda value: _require(value, str),
+        ),
+    ]
     speculate: Annotated[bool, _switch("Check drafts in one step; the reply is the same", True)]
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Floats
+from pyengine.runtime.blueprint import check_count
 from pyengine.runtime.feed import Feed, named
 from pyengine.tasks.scoring import Run, Text, tokens_of
 from pyengine.text.tokenizer import Tokenizer
@@ -22,6 +23,7 @@ def embed(
     declared: str | None,
     width: int,
     pooling: str | None = None,
+    dimensions: int | None = None,
 ) -> Floats:
     """Rows of unit length, one a text; a lone string gives a lone vector."""
     if pooling not in (None, *POOLINGS):
@@ -31,6 +33,8 @@ def embed(
         raise UnsupportedModelError(
             f"the model declares {pooling!r:.60} pooling; pass pooling='mean' or 'last'"
         )
+    check_count("dimensions", dimensions, width)
+    width = dimensions or width
     many = named(texts)
     sums = np.zeros((len(many), width))
     feeds = []
@@ -51,6 +55,6 @@ def embed(
 def _adding_to(total: NDArray[np.float64]) -> Callable[[int, Floats], None]:
     def receive(position: int, rows: Floats) -> None:
         for row in rows:  # one by one, so that the sum does not depend on the chunks
-            np.add(total, row, out=total)
+            np.add(total, row[: len(total)], out=total)
 
     return receive

@@ -42,3 +42,13 @@ def test_nothing_is_cut_or_made_up(model):
         model.embed(["fine", []])
     with pytest.raises(ValueError, match="pooling"):
         model.embed(TEXTS, pooling="max")
+
+
+def test_dimensions_cuts_each_vector_and_gives_it_length_1_again(model):
+    cut = model.embed(TEXTS)[:, :5]
+    expected = cut / np.linalg.norm(cut, axis=1, keepdims=True)
+    assert model.embed(TEXTS, dimensions=5) == pytest.approx(expected, abs=1e-6)
+    assert model.embed(TEXTS[0], dimensions=5).shape == (5,)
+    for impossible in (0, model.info.width + 1):
+        with pytest.raises(ValueError, match=f"dimensions must be from 1 to {model.info.width}"):
+            model.embed(TEXTS, dimensions=impossible)
