@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
-from pyengine.text import Message, Messages, Prompt, Tokenizer
-from pyengine.text.messages import checked_messages
+from pyengine.text import Conversation, Message, Messages, Prompt, Tokenizer
 
 _MESSAGE_FRAME = 5  # about how many tokens a template puts around a message
 
@@ -21,15 +20,16 @@ def trimmed(
     """A prompt that leaves room for a reply if any does, and how many messages it lacks."""
     reply_room = context_length // 4 if max_tokens is None else max_tokens
     budget = context_length - min(reply_room, context_length // 2)
-    prompt, dropped = render(messages), 0
+    messages = Conversation.of(messages)
+    prompt = render(messages)
+    dropped = 0
     if len(prompt.tokens) <= budget:
         return prompt, dropped
-    messages = checked_messages(messages)
     system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
     history = messages[len(system) :]
-    sizes = [len(tokenizer.encode(each["content"] or "")) + _MESSAGE_FRAME for each in history]
+    sizes = [len(tokenizer.encode(each["content"])) + _MESSAGE_FRAME for each in history]
     for dropped in _cuts(history, sizes, stride=context_length // 3, most_kept=2 * budget):
-        prompt = render(system + history[dropped:])
+        prompt = render(Conversation([*system, *history[dropped:]]))
         if len(prompt.tokens) <= budget:
             break
     return prompt, dropped
@@ -44,7 +44,9 @@ def _cuts(
     serves every turn until the next cut is needed.
     """
     turns = [index for index, message in enumerate(history) if message["role"] == "user"]
-    starts, left, since_cut = set(turns), sum(sizes), 0
+    starts = set(turns)
+    left = sum(sizes)
+    since_cut = 0
     for index, size in enumerate(sizes):
         if index in starts and index > 0 and (since_cut >= stride or index == turns[-1]):
             since_cut = 0

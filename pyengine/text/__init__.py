@@ -1,7 +1,7 @@
 """Tokenizers, chat templates, and the text of a reply as it streams."""
 
 from pyengine.text.loading import load_tokenizer
-from pyengine.text.messages import Message, Messages
+from pyengine.text.messages import Conversation, Message, Messages
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.streaming import Decoder, Piece, ReasoningSplitter, ReplyText, StopStrings
 from pyengine.text.template import ChatTemplate
@@ -10,6 +10,7 @@ from pyengine.text.tokenizer import EndTokens, Tokenizer
 
 __all__ = [
     "ChatTemplate",
+    "Conversation",
     "Decoder",
     "EndTokens",
     "Message",

@@ -1,7 +1,6 @@
-"""Checking a conversation, and putting it into the form that templates expect."""
+"""What a conversation is: OpenAI-style messages, checked once and put into one form."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,34 +8,35 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
-_EXPECTS_NONE = re.compile(r"content\W{0,3} is (not )?none")
 
 
-def checked_messages(messages: Messages) -> list[dict[str, Any]]:
-    """Copies of OpenAI-style messages, each with its content as one string or None."""
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
-        raise TypeError(
-            f"messages must be a str or a list of messages, not {type(messages).__name__}"
-        )
-    if not messages:
-        raise ValueError("messages is empty; a chat needs at least one")
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+class Conversation(tuple[Message, ...]):
+    """Messages in the form that templates read. `of` makes one from what a caller gives.
+
+    Each has a known role and a string as its content. A call's arguments are a dict.
+    """
+
+    @classmethod
+    def of(cls, messages: Messages) -> "Conversation":
+        """Checked copies of `messages`. A conversation is passed through at no cost."""
+        if isinstance(messages, Conversation):
+            return messages
+        if isinstance(messages, str):
+            return cls([{"role": "user", "content": messages}])
+        if not isinstance(messages, Sequence) or isinstance(messages, bytes):
+            raise TypeError(
+                f"messages must be a str or a list of messages, not {type(messages).__name__}"
+            )
+        if not messages:
+            raise ValueError("messages is empty; a chat needs at least one")
+        return cls(_checked(each, f"messages[{index}]") for index, each in enumerate(messages))
 
 
-def fitted(message: dict[str, Any], template: str) -> dict[str, Any]:
-    """A checked message without what this template has no branch for."""
-    if message["role"] == "developer" and not _KNOWS_DEVELOPER.search(template):
-        message = message | {"role": "system"}
-    if message["content"] is None and not _EXPECTS_NONE.search(template):
-        message = message | {"content": ""}
-    return message
+checked_messages = Conversation.of
 
 
 def _checked(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, (dict, Mapping)):  # the first is much the quicker test
+    if not isinstance(message, Mapping):
         raise TypeError(f"{where} must be a dict with a role and content, not {message!r:.60}")
     # Clients send absent fields as null, and templates ask whether a field is there.
     checked = {key: value for key, value in message.items() if value is not None}
@@ -49,7 +49,11 @@ def _checked(message: object, where: str) -> dict[str, Any]:
         checked["tool_calls"] = [_checked_call(call, where) for call in calls]
     elif "content" not in checked:
         raise ValueError(f"{where} has no content")
-    checked["content"] = _text(checked["content"], where) if "content" in checked else None
+    checked["content"] = _text(checked.get("content", ""), where)
+    # Clients give a message's reasoning three names, and templates read one of the first two.
+    for name in "reasoning_content", "thinking", "reasoning":
+        if name in checked:
+            return dict.fromkeys(["reasoning_content", "thinking"], checked[name]) | checked
     return checked
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, Overrun, size_of
-from pyengine.text.messages import Messages, checked_messages, fitted
+from pyengine.text.messages import Conversation, Messages
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
 from pyengine.text.tokenizer import Tokenizer
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
 _FIRST_LABEL = 7305918264_00000000  # digits, which no escaping or change of case alters
 _LABELS = re.compile(r"7305918264\d{8}")
 _REASONING = (
@@ -32,9 +33,10 @@ class _Source:
         self.text, self._tokenizer = text, tokenizer
 
     def chat(self, messages: Messages) -> list[dict[str, Any]]:
-        checked = checked_messages(messages)
+        renamed = {} if _KNOWS_DEVELOPER.search(self.text) else {"developer": "system"}
         return [
-            fitted(_with_reasoning(each) if len(each) > 2 else each, self.text) for each in checked
+            {**message, "role": renamed.get(message["role"], message["role"])}
+            for message in Conversation.of(messages)
         ]
 
     @cached_property
@@ -139,7 +141,7 @@ class ChatTemplate:
         unseen = {
             str(_FIRST_LABEL + index): index
             for index, message in enumerate(chat)
-            if (message["content"] or "").strip() and "tool_calls" not in message
+            if message["content"].strip() and "tool_calls" not in message
         }
         # A template may insist on certain words, so it gets a second chance with them kept.
         for keep_words in False, True:
@@ -175,14 +177,6 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
-
-
-def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients give a message's reasoning three names, and templates read one of the first two."""
-    for name in "reasoning_content", "thinking", "reasoning":
-        if name in message:
-            return dict.fromkeys(["reasoning_content", "thinking"], message[name]) | message
-    return message
 
 
 def _check_size(given: Mapping[str, Any]) -> None:

@@ -157,8 +157,6 @@ def test_messages_are_fitted_to_the_template_and_left_unchanged():
         "{{ m.tool_calls[0].function.arguments.x }}{% endif %};{% endfor %}"
     )
     assert render(source, messages).text == "sab;a1;ac;"
-    assert render("{{ messages[0].content == none }}", messages[1:2]).text == "False"
-    assert render("{{ messages[0].content is none }}", messages[1:2]).text == "True"
     assert messages == before
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pyengine.text.messages import Messages, checked_messages
+from pyengine.text.messages import Conversation, Messages
 from pyengine.text.prompt import Prompt
 from pyengine.text.template import ChatTemplate
 from pyengine.text.tools import history
@@ -50,12 +50,11 @@ class ToolUse:
         add_generation_prompt: bool = True,
     ) -> Prompt:
         """As `ChatTemplate.render`, but no definition, call or result can be left out."""
-        turns = checked_messages(messages)
+        turns = [dict(message) for message in Conversation.of(messages)]
         history.refuse_older_calls(turns)
         definitions, stand_ins = None, {}
         if self.tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             support = support_of(self._template)
-            turns = [turn | {"content": turn["content"] or ""} for turn in turns]
             turns = history.with_results_matched(turns)
             if not support.calls:
                 stand_ins = {os.urandom(16).hex(): marker for marker in support.syntax.markers}
@@ -70,7 +69,7 @@ class ToolUse:
             elif self.tools:
                 turns = history.with_definitions(turns, self.tools, support.system)
         return self._template.render(
-            turns,
+            Conversation(turns),
             tools=definitions,
             template_args=template_args,
             add_generation_prompt=add_generation_prompt,
