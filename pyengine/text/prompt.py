@@ -8,7 +8,7 @@ class Reasoning(NamedTuple):
 
     opener: str
     closer: str
-    opened: bool = False  # the prompt ends with the opener, so the reply starts as reasoning
+    opened: bool = False  # the prompt leaves the block open, so the reply starts as reasoning
 
     @property
     def tokens(self) -> tuple[str, str]:
@@ -22,4 +22,5 @@ class Prompt(NamedTuple):
     tokens: list[int]
     text: str
     boundaries: list[int]  # how many tokens there are up to the end of each finished turn
-    reasoning: Reasoning | None  # None for a model that does not think aloud
+    reasoning: Reasoning | None  # None for a model that does not think aloud, or is done thinking
+    started: str = ""  # the text of the assistant's message that the reply continues

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, Overrun, size_of
-from pyengine.text.messages import Conversation, Messages
+from pyengine.text.messages import Conversation, Message, Messages
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
 from pyengine.text.tokenizer import Tokenizer
@@ -17,6 +17,7 @@ from pyengine.text.tokenizer import Tokenizer
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
+_CUT = "4918270365501928374"  # follows the text to be continued, to show where the prompt ends
 _FIRST_LABEL = 7305918264_00000000  # digits, which no escaping or change of case alters
 _LABELS = re.compile(r"7305918264\d{8}")
 _REASONING = (
@@ -82,6 +83,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         stand_ins: Mapping[str, str] | None = None,
     ) -> Prompt:
         """The prompt for a conversation. Only the template itself can write control tokens.
@@ -94,6 +96,11 @@ class ChatTemplate:
             raise ValueError(f"template_args cannot set {reserved[0]!r}")
         tokenizer = self._tokenizer
         chat = source.chat(messages)
+        started = ""
+        if continue_final_message:
+            started = _started_text(chat[-1])
+            chat[-1] = {**chat[-1], "content": f"{started}{_CUT} "}
+            add_generation_prompt = False
         given = {"messages": chat, "tools": tools, **(template_args or {})}
         _check_size(given)
         quoting = Quoting(source.suspects, given)
@@ -104,6 +111,8 @@ class ChatTemplate:
             message["role"] = message["role"].replace(quoting.mark, "")
         marked = self._run(source, variables)
         self._check_none_dropped(source, variables)
+        if continue_final_message:
+            marked = _before_cut(marked)
         for word, spelling in (stand_ins or {}).items():
             marked = marked.replace(word, spelling)
         text = quoting.unquote(marked)
@@ -113,10 +122,8 @@ class ChatTemplate:
             parts = [quoting.unquote(part) if isinstance(part, str) else part for part in parts]
         tokens = tokenizer.encode_parts(parts)
         ends = list(compress(count(1), map(tokenizer.end_tokens.__contains__, tokens)))
-        reasoning = source.reasoning
-        if reasoning and text.rstrip().endswith(reasoning.opener):
-            reasoning = reasoning._replace(opened=True)
-        return Prompt(tokens, text, ends, reasoning)
+        reasoning = source.reasoning and _reasoning_after(text, started, source.reasoning)
+        return Prompt(tokens, text, ends, reasoning, started)
 
     def sample(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         """The text for a made-up conversation, to see what the template writes and leaves out."""
@@ -177,6 +184,33 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
+
+
+def _started_text(message: Message) -> str:
+    if message["role"] != "assistant" or "tool_calls" in message:
+        raise ValueError(
+            "continue_final_message needs a last message from the assistant, without tool_calls"
+        )
+    return str(message["content"])
+
+
+def _before_cut(text: str) -> str:
+    """A template that trims a message also trims the one to be continued, as in transformers."""
+    before, found, after = text.rpartition(_CUT)
+    if not found:
+        raise ValueError("the chat template leaves out the message that is to be continued")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _reasoning_after(text: str, started: str, markers: Reasoning) -> Reasoning | None:
+    """Whether the reply starts inside a block of reasoning, may open one, or is past it."""
+    started = started.strip()
+    if markers.closer in started:
+        return None
+    before = text.rstrip().removesuffix(started).rstrip()
+    if started.startswith(markers.opener) or before.endswith(markers.opener):
+        return markers._replace(opened=True)
+    return None if started else markers
 
 
 def _check_size(given: Mapping[str, Any]) -> None:

@@ -310,3 +310,43 @@ def test_data_that_is_nested_too_deeply_is_refused(text, depth):
 def test_template_args_cannot_replace_the_messages():
     with pytest.raises(ValueError, match="'messages'"):
         render(CHATML, template_args={"messages": []})
+
+
+def continued(source, started):
+    messages = [user("<think> a"), {"role": "assistant", "content": started}]
+    return render(source, messages, continue_final_message=True)
+
+
+@pytest.mark.parametrize("started", ["", "one", "one ", "a <|im_end|>"])
+def test_a_started_message_is_left_open(started):
+    prompt, fresh = continued(CHATML, started), render(CHATML, "<think> a")
+    assert (prompt.text, prompt.started) == (fresh.text + started, started)
+    assert controls(prompt) == controls(fresh)
+
+
+def test_a_template_that_trims_messages_trims_the_started_one():
+    assert continued(CHATML.replace("content", "content | trim"), "one ").text.endswith("\none")
+
+
+@pytest.mark.parametrize(
+    ("before", "started", "opened"),
+    [
+        ("", "", False),
+        ("", "<think>", True),
+        ("", "<think>\nLet me ", True),
+        ("<think>", "Let me", True),
+        ("", "<think>a</think>", None),
+        ("<think></think>", "It is", None),
+        ("", "The tag <think> is", None),
+    ],
+)
+def test_a_continued_reply_knows_whether_it_is_reasoning(before, started, opened):
+    reasoning = continued(
+        CHATML.replace("{{ m.content", before + "{{ m.content"), started
+    ).reasoning
+    assert (reasoning and reasoning.opened) is opened
+
+
+def test_only_an_assistants_text_can_be_continued():
+    with pytest.raises(ValueError, match=r"continue_final_message.*assistant"):
+        render(CHATML, "hi", continue_final_message=True)

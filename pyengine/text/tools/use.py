@@ -48,6 +48,7 @@ class ToolUse:
         *,
         template_args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> Prompt:
         """As `ChatTemplate.render`, but no definition, call or result can be left out."""
         turns = [dict(message) for message in Conversation.of(messages)]
@@ -73,6 +74,7 @@ class ToolUse:
             tools=definitions,
             template_args=template_args,
             add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             stand_ins=stand_ins,
         )
 
