@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyengine.checkpoints import Checkpoint
-from pyengine.checkpoints.files import collector_paused, parsing
+from pyengine.checkpoints.files import parsing
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.text.sentencepiece import sentencepiece_vocabulary
 from pyengine.text.splitting import PRE_TOKENIZERS, SPACE, Splitting, Step, flattened
@@ -44,7 +44,6 @@ def _read_config(checkpoint: Checkpoint) -> Json:
     return config
 
 
-@collector_paused()
 def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
     if description := checkpoint.read_json("tokenizer.json"):
         with parsing(f"tokenizer.json of {checkpoint.name}"):
