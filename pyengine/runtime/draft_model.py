@@ -82,6 +82,14 @@ class ModelDrafter:
             self._failed, self._state = True, None
         return self._guesses
 
+    def rewind(self, length: int) -> None:
+        if self._state is not None:
+            # The last token is fed again, since a guess needs its logits.
+            settled = self._guessed_at if self._guesses else length
+            self._state.rewind(settled)
+            self._state.truncate(min(settled, length - 1))
+        self._guesses = []
+
     def finish(self, tokens: list[int]) -> None:
         if self._state is not None and self._cache:
             self._learn(self._state, tokens)

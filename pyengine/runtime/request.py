@@ -66,6 +66,8 @@ class Request(ABC):
 
     output: Output = "logits"
     boundaries: Sequence[int] = ()  # where the prompt's messages end
+    cache_scope: str | None = None  # state is shared only among requests of one scope
+    owner: object = None  # requests of one owner share a turn; by default, those of one `submit`
 
     def __init__(self, tokens: Sequence[int], next_wanted: int, cache: bool) -> None:
         self.tokens = list(tokens)

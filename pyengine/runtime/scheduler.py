@@ -152,7 +152,7 @@ class Scheduler:
         layout, rows = self.runner.layout, self.runner.rows
         requests = [newcomer, *(each.request for each in self._running)]
         needed = sum(state_bytes(layout, len(request.tokens), rows) for request in requests)
-        return needed <= self.pool.limit
+        return needed <= self.pool.capacity
 
     def _start(self, request: Request) -> bool:
         """Give a request its state, unless another is about to compute much of its prompt."""

@@ -54,6 +54,9 @@ class Drafter(Protocol):
     def draft(self, tokens: list[int], count: int) -> list[int]:
         """Up to `count` guesses. Follows a call of `chances` on the same tokens."""
 
+    def rewind(self, length: int) -> None:
+        """The tokens from `length` on may differ from those seen so far."""
+
     def finish(self, tokens: list[int]) -> None:
         """The sequence has ended."""
 
@@ -86,6 +89,11 @@ class Speculator:
                     best, best_count, best_rate = drafter, count, expected / cost
         return best.draft(tokens, best_count) if best else []
 
+    def rewind(self, length: int) -> None:
+        """The tokens from `length` on may differ from those seen so far."""
+        for drafter in self._drafters:
+            drafter.rewind(length)
+
     def finish(self, tokens: list[int]) -> None:
         for drafter in self._drafters:
             drafter.finish(tokens)
@@ -116,6 +124,11 @@ class NgramDrafter:
     def draft(self, tokens: list[int], count: int) -> list[int]:
         # A match that runs into the end of the sequence is a loop.
         return list(islice(cycle(tokens[self._source : self._source + count]), count))
+
+    def rewind(self, length: int) -> None:
+        if length < len(self._text):
+            self._text = self._text[:length]
+            self._matched = 0
 
     def finish(self, tokens: list[int]) -> None:
         pass

@@ -69,6 +69,7 @@ class Pool:
     ) -> None:
         """`reclaim` lets go of something that is not essential, or returns False."""
         self.limit = limit
+        self.held_elsewhere: Callable[[], float] = lambda: 0  # bytes that count against the limit
         self._reclaim = reclaim
         self._new_block = new_block
         self._blocks: defaultdict[int, WeakSet[mmap]] = defaultdict(WeakSet)
@@ -77,10 +78,15 @@ class Pool:
     def used(self) -> int:
         return sum(size * len(blocks) for size, blocks in self._blocks.items())
 
+    @property
+    def capacity(self) -> float:
+        """The most that all blocks together may take at present."""
+        return self.limit - self.held_elsewhere()
+
     def allocate(self, size: int) -> mmap:
         while True:
             try:
-                if self.used + size > self.limit:
+                if self.used + size > self.capacity:
                     raise OSError(errno.ENOMEM, "memory_limit is reached")
                 block = self._new_block(size)
             except OSError:
@@ -92,7 +98,7 @@ class Pool:
 
     def shrink(self, size: int) -> None:
         self.limit -= size
-        while self.used > self.limit and self._reclaim():
+        while self.used > self.capacity and self._reclaim():
             pass
 
     def copy(self, source: mmap) -> mmap:
@@ -132,10 +138,13 @@ class State:
         self._borrowed: set[mmap] = set()
         self._pin: int | None = None
         self._pinned_recurrent: mmap | None = None
+        self._bookmark: int | None = None
+        self._bookmarked_recurrent: mmap | None = None
+        self._shared_length = 0  # prefixes may read the positions below it
 
     def resume(self, prefix: Prefix, length: int) -> None:
         count = page_count(length)
-        self.length = length
+        self.length = self._shared_length = length
         self.pages = list(prefix.pages[:count])
         self.window_pages = list(prefix.window_pages[:count])
         self.recurrent = prefix.recurrent
@@ -150,6 +159,7 @@ class State:
             self._borrowed.add(self.recurrent)
         elif passed := self.window_pages.count(None):
             shortest = passed * PAGE_TOKENS + self.layout.window - 1
+        self._shared_length = self.length
         known = np.array(tokens[: self.length], np.int32)
         pages, window_pages = self.pages[:count], self.window_pages[:count]
         return Prefix(known, shortest, pages, window_pages, self.recurrent)
@@ -180,16 +190,49 @@ class State:
             self.length = length if self.recurrent is None else self._pin
             self.recurrent, self._pinned_recurrent = self._pinned_recurrent, self.recurrent
         self._pin = None
+        if self._bookmark is not None and self._bookmark > self.length:
+            self.drop_bookmark()
+
+    def bookmark(self) -> None:
+        """Keep what `truncate` needs to come back to here, in place of any earlier bookmark."""
+        if self._pin is None:
+            self._bookmark, self._bookmarked_recurrent = self.length, self.recurrent
+            self._borrowed.update(filter(None, [self.recurrent]))
+        else:  # the latest tokens are guesses, and may yet be taken back
+            self._bookmark, self._bookmarked_recurrent = self._pin, self._pinned_recurrent
+            self._borrowed.update(filter(None, [self._pinned_recurrent]))
+
+    def drop_bookmark(self) -> None:
+        self._bookmark = self._bookmarked_recurrent = None
+
+    def truncate(self, length: int) -> None:
+        """Keep at most `length` tokens: as many as the state allows, which may be none."""
+        if length >= self.length:
+            return
+        self._pin = self._pinned_recurrent = None
+        if self._bookmark is not None and self._bookmark > length:
+            self.drop_bookmark()
+        if self.layout.recurrent_bytes:
+            length, self.recurrent = self._bookmark or 0, self._bookmarked_recurrent
+            self._borrowed.update(filter(None, [self.recurrent]))
+        if self.window_pages and not self.window_pages[first_window_page(self.layout, length)]:
+            length = 0
+        self.length = length
+        del self.pages[page_count(length) :], self.window_pages[page_count(length) :]
+        if length < self._shared_length and length % PAGE_TOKENS:
+            self._borrowed.update(filter(None, (*self.pages[-1:], *self.window_pages[-1:])))
 
     def _set_pin(self) -> None:
         if self.recurrent is not None:
-            if self._pinned_recurrent is None:
+            if self._pinned_recurrent in (None, self._bookmarked_recurrent):
                 self._pinned_recurrent = self._pool.allocate(len(self.recurrent))
+            assert self._pinned_recurrent is not None
             self._pinned_recurrent[:] = self.recurrent
         self._pin = self.length
 
     def _release_passed_windows(self) -> None:
-        page = first_window_page(self.layout, self.length if self._pin is None else self._pin)
+        kept = [each for each in (self.length, self._pin, self._bookmark) if each is not None]
+        page = first_window_page(self.layout, min(kept))
         while page > 0 and self.window_pages[page - 1] is not None:
             page -= 1
             self.window_pages[page] = None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pyengine
 from pyengine.runtime.engine import engine
+from pyengine.runtime.request import wait_for
 from pyengine.runtime.runner import Runner
 from pyengine.runtime.speculation import StepCosts
 from pyengine.sampling import Sampler
@@ -37,8 +38,17 @@ def load(folder, **settings):
     return pyengine.load(folder, **{"threads": 1} | settings)
 
 
+def scheduler_of(model):
+    return model._calls.scheduler
+
+
 def pool_of(model):
-    return model._calls.scheduler.pool
+    return scheduler_of(model).pool
+
+
+def run(scheduler, requests):
+    scheduler.submit(requests)
+    wait_for(requests)
 
 
 def held(model):
