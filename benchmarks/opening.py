@@ -25,7 +25,9 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 Arrays = dict[str, NDArray[np.float16]]
 
-TENSORS, WIDTH, TOKENS = 256, 2048, 32000
+TENSORS = 256
+WIDTH = 2048
+TOKENS = 32000
 MEASURE = """
 import re, sys, time
 from pyengine import open_checkpoint
@@ -70,7 +72,8 @@ def write_zarr(arrays: Arrays, folder: Path) -> None:
 def write_nemo(
     write: Callable[[Arrays, Path], None], name: str, arrays: Arrays, path: Path
 ) -> None:
-    config, weights = path.with_name("model_config.yaml"), path.with_name(name)
+    config = path.with_name("model_config.yaml")
+    weights = path.with_name(name)
     config.write_text("target: none")
     write(arrays, weights)
     with tarfile.open(path, "w") as archive:

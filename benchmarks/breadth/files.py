@@ -20,8 +20,6 @@ from benchmarks.engines import OURS, PEER
 from pyengine.conversion.recipes import RECIPES
 
 PROMPT = [300, 301]
-# How many tensors to read, from the end of their sorted names.
-AMOUNTS = {"2 tensors": slice(-2, None), "all tensors": slice(None)}
 
 
 def our_reply(bench: Bench, tokens: int, path: Path | None = None, **settings: Any) -> None:
@@ -49,8 +47,10 @@ def our_convert(bench: Bench, source: Path, kind: str) -> None:
 def llama_quantize(bench: Bench, source: Path, kind: str | None) -> Path:
     import llama_cpp
 
-    options, out = llama_cpp.llama_model_quantize_default_params(), bench.folder / "theirs.gguf"
-    options.nthread, options.only_copy = bench.threads, kind is None
+    options = llama_cpp.llama_model_quantize_default_params()
+    out = bench.folder / "theirs.gguf"
+    options.nthread = bench.threads
+    options.only_copy = kind is None
     options.allow_requantize = True
     options.ftype = RECIPES[kind or "F16"].file_type
     if llama_cpp.llama_model_quantize(bytes(source), bytes(out), options):
@@ -64,11 +64,10 @@ def touch(arrays: Iterable[Any]) -> None:
         np.asarray(array).reshape(-1)[::1024].copy()
 
 
-def with_fresh_memory(bench: Bench, prefix: str, random: Random) -> str:
+def with_fresh_memory(bench: Bench, size: str, random: Random) -> None:
     """A program reads its weights once, so it finds no pages that an earlier call has freed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-    return prefix
 
 
 def new_folder(bench: Bench, size: str, random: Random) -> Path:
@@ -77,19 +76,19 @@ def new_folder(bench: Bench, size: str, random: Random) -> Path:
     return folder
 
 
-def our_floats(path: Path, amount: slice) -> None:
+def our_floats(path: Path) -> None:
     with pyengine.open_checkpoint(path) as checkpoint:
-        touch(checkpoint.tensors[name].floats() for name in sorted(checkpoint.tensors)[amount])
+        touch(checkpoint.tensors[name].floats() for name in checkpoint.tensors)
 
 
-def gguf_floats(path: Path, amount: slice) -> None:
-    tensors = sorted(gguf.GGUFReader(path).tensors, key=lambda tensor: tensor.name)
-    touch(gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors[amount])
+def gguf_floats(path: Path) -> None:
+    tensors = gguf.GGUFReader(path).tensors
+    touch(gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors)
 
 
-def our_state(path: Path, prefix: str) -> None:
+def our_state(path: Path) -> None:
     with pyengine.open_checkpoint(path) as checkpoint:
-        touch(checkpoint.state_dict(prefix).values())
+        touch(checkpoint.state_dict().values())
 
 
 def sync(*paths: Path) -> None:
@@ -105,20 +104,19 @@ def torch_save(bench: Bench, folder: Path) -> None:
     sync(*folder.iterdir())
 
 
-def safetensors_state(bench: Bench, prefix: str) -> None:
+def safetensors_state(bench: Bench, _: None) -> None:
     from safetensors import safe_open
 
     with safe_open(bench.safetensors, "pt") as file:
-        names = [name for name in file.offset_keys() if name.startswith(prefix)]
-        touch([file.get_tensor(name).to(bench.torch.float32) for name in names])
+        touch([file.get_tensor(name).to(bench.torch.float32) for name in file.offset_keys()])
 
 
-def torch_state(bench: Bench, prefix: str) -> None:
+def torch_state(bench: Bench, _: None) -> None:
     state = bench.torch.load(bench.pickled, mmap=True)
-    touch([tensor.float() for name, tensor in state.items() if name.startswith(prefix)])
+    touch([tensor.float() for tensor in state.values()])
 
 
-PREFIXES = {"a layer": "model.layers.0.", "all tensors": ""}
+WHOLE = named("all tensors")
 CASES = [
     Case(
         "load, generate, close: GGUF", counted("token", 0, 1), {OURS: our_reply, PEER: llama_reply}
@@ -147,34 +145,26 @@ CASES = [
         },
     ),
     Case(
-        "inspect",
-        named("GGUF"),
-        {
-            OURS: lambda bench, _: pyengine.inspect(bench.path),
-            PEER: lambda bench, _: bench.load_llama(vocab_only=True).metadata,
-        },
-    ),
-    Case(
         "state_dict of safetensors",
-        PREFIXES,
+        WHOLE,
         {
-            OURS: lambda bench, prefix: our_state(bench.safetensors, prefix),
+            OURS: lambda bench, _: our_state(bench.safetensors),
             "safetensors": safetensors_state,
         },
         with_fresh_memory,
     ),
     Case(
         "state_dict of PyTorch",
-        PREFIXES,
-        {OURS: lambda bench, prefix: our_state(bench.pickled, prefix), "torch.load": torch_state},
+        WHOLE,
+        {OURS: lambda bench, _: our_state(bench.pickled), "torch.load": torch_state},
         with_fresh_memory,
     ),
     Case(
         "open_checkpoint, floats of Q4_K_M",
-        AMOUNTS,
+        WHOLE,
         {
-            OURS: lambda bench, amount: our_floats(bench.converted("Q4_K_M"), amount),
-            "gguf": lambda bench, amount: gguf_floats(bench.converted("Q4_K_M"), amount),
+            OURS: lambda bench, _: our_floats(bench.converted("Q4_K_M")),
+            "gguf": lambda bench, _: gguf_floats(bench.converted("Q4_K_M")),
         },
     ),
     Case(

@@ -42,7 +42,9 @@ def cpu_time() -> float:
 
 
 def _time(index: int, engine: str, label: str, seed: str, clock: Clock) -> float:
-    bench, case, random = _benches[0], CASES[index], Random(seed)
+    bench = _benches[0]
+    case = CASES[index]
+    random = Random(seed)
     times: list[float] = []
     while sum(times) < LEAST_SECONDS:
         given = case.make(bench, case.sizes[label], random)
@@ -70,7 +72,8 @@ def rows(
         while len(runs) < rounds and sum(map(sum, runs)) < MOST_SECONDS:
             runs.append([turn(engine, label, len(runs)) for engine in case.calls])
         times = dict(zip(case.calls, map(min, zip(*runs, strict=True)), strict=True))
-        ours, peer = times.pop(OURS), min(times, key=times.__getitem__)
+        ours = times.pop(OURS)
+        peer = min(times, key=times.__getitem__)
         cells = case.name, label, shown(ours), peer, shown(times[peer]), f"{times[peer] / ours:.2f}"
         yield f"| {' | '.join(cells)} |"
 
