@@ -18,14 +18,15 @@ ORDER = [
     {"server"},
     {"model"},
     {"tasks"},
-    {"runtime", "conversion"},
+    {"runtime"},
+    {"conversion"},
     {"architectures", "sampling"},
     {"text"},
-    {"checkpoints", "native"},
+    {"checkpoints"},
+    {"native"},
     {"errors", "version"},
 ]
 RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
-SIDEWAYS = {"runtime": {"conversion"}}
 FRONT_ENDS = {"cli": {"cli", "server"}, "server": {"server"}}
 IMPORT = re.compile(
     r"^\s*(?:(?:from|c?import) pyengine\.(\w+)|from pyengine import (\([^)]*\)|.*))", re.MULTILINE
@@ -41,7 +42,7 @@ def imported(path):
 def allowed(part):
     if part in FRONT_ENDS:
         return FRONT_ENDS[part] | set(pyengine.__all__)
-    return {part, *SIDEWAYS.get(part, ()), *(name for name in RANK if RANK[name] > RANK[part])}
+    return {part, *(name for name in RANK if RANK[name] > RANK[part])}
 
 
 def part_of(path):

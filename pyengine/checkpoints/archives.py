@@ -16,10 +16,12 @@ from pyengine.checkpoints.files import Cursor, MappedFile, Region, parsing, requ
 from pyengine.errors import ModelFileError
 
 # Weights hardly compress. What expands beyond this would only fill the disk or memory.
-MOST_EXPANSION, SPARE_BYTES = 100, 2**26
+MOST_EXPANSION = 100
+SPARE_BYTES = 2**26
 COPIED_AT_ONCE = 2**20
 MOST_TAR_PADDING = 2**20
-MOST_TAR_HEADER_BYTES, MOST_TAR_ATTRIBUTES = 2**13, 64
+MOST_TAR_HEADER_BYTES = 2**13
+MOST_TAR_ATTRIBUTES = 64
 LONGEST_LINE = 256
 ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
 
@@ -28,7 +30,9 @@ class RegionReader(io.RawIOBase):
     """A region as a file object, which never allocates more than the region holds."""
 
     def __init__(self, region: Region, longest_read: float) -> None:
-        self._view, self._position, self._longest_read = region.view(), 0, longest_read
+        self._view = region.view()
+        self._position = 0
+        self._longest_read = longest_read
         self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:

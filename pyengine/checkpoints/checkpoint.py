@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyengine.checkpoints.files import MappedFile, json_object
-from pyengine.checkpoints.tensor import Tensor, side_by_side
+from pyengine.checkpoints.tensor import Tensor
 
 Dialect = Literal["gguf", "hub", "ggml", "nemo"]
 
@@ -68,9 +67,7 @@ class Checkpoint:
         tensors = {name: t for name, t in self.tensors.items() if name.startswith(prefix)}
         if prefix and not tensors:
             raise KeyError(f"No tensor of {self.name} has a name that starts with {prefix}.")
-        copied = [t for t in tensors.values() if t.dtype == "BF16" or t.is_transpose]
-        copies = side_by_side(Tensor.numpy, copied, os.cpu_count()) if copied else {}
-        return {name: copies[t] if t in copies else t.numpy() for name, t in tensors.items()}
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def with_state_dict(self, arrays: Mapping[str, ArrayLike]) -> Checkpoint:
         """A checkpoint on the same open files in which these tensors have other values.

@@ -8,13 +8,13 @@ from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.files import MappedFile
 from pyengine.errors import ModelFileError
 
-# A container `x` is read by `x_reader.read_x`, which is imported only when it is needed.
+# Each reader, which is imported only when it is needed, and how its files start.
 CONTAINERS = {
-    "gguf": rb"GGUF",
-    "ggml": rb"lmgg|fmgg|tjgg",
-    "nemo": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar *\x00",
-    "torch": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
-    "safetensors": rb".{5}\x00{3}\{",
+    "gguf_reader.read_gguf": rb"GGUF",
+    "ggml_reader.read_ggml": rb"lmgg|fmgg|tjgg",
+    "nemo.reader.read_nemo": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar *\x00",
+    "torch_reader.read_torch": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
+    "safetensors_reader.read_safetensors": rb".{5}\x00{3}\{",
 }
 IMPOSTORS = {
     rb"\Z": "is empty. Download or copy it again",
@@ -33,10 +33,11 @@ IMPOSTORS = {
 def read_container(path: Path) -> Checkpoint:
     file = MappedFile.open(path)
     start = bytes(file.view()[:512])
-    for container, signature in CONTAINERS.items():
+    for reader, signature in CONTAINERS.items():
         if re.match(signature, start, re.DOTALL):
-            reader = import_module(f"{__package__}.{container}_reader")
-            checkpoint: Checkpoint = getattr(reader, f"read_{container}")(path, file)
+            module, _, function = reader.rpartition(".")
+            read = getattr(import_module(f"{__package__}.{module}"), function)
+            checkpoint: Checkpoint = read(path, file)
             return checkpoint
     verdict = next(text for mark, text in IMPOSTORS.items() if re.match(mark, start, re.DOTALL))
     raise ModelFileError(f"{path} {verdict}.")

@@ -112,7 +112,9 @@ class Cursor:
     """Reads a region's little-endian fields in order. `what` names the current part in errors."""
 
     def __init__(self, region: Region, position: int = 0) -> None:
-        self.region, self.view, self.position = region, region.view(), position
+        self.region = region
+        self.view = region.view()
+        self.position = position
         self.what = "the header"
 
     def expect(self, size: int) -> None:

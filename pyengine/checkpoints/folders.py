@@ -11,11 +11,11 @@ from pyengine.checkpoints.containers import read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.gguf_reader import split_names
 from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled
+from pyengine.checkpoints.nemo import NEMO_CONFIGS
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
-NEMO_CONFIGS = ("model_config.yaml", "context/model.yaml")  # NeMo 1 and 2
 USUAL_WEIGHTS = (  # best first
     "model.safetensors",
     "model.safetensors.index.json",
@@ -62,7 +62,7 @@ def open_path(path: Path, weights: bool) -> Checkpoint:
 
 def open_folder(folder: Path, weights: bool) -> Checkpoint:
     if any((folder / name).is_file() for name in NEMO_CONFIGS):
-        from pyengine.checkpoints.nemo_reader import read_unpacked
+        from pyengine.checkpoints.nemo.reader import read_unpacked
 
         return read_unpacked(folder)
     names = {path.name for path in folder.iterdir() if not path.is_dir()}

@@ -31,7 +31,8 @@ def upgrade(stored: Bytes, dtype: str, version: int) -> Bytes:
     scales = blocks[:, :scale_bytes].copy().view(np.float32).astype(np.float16).view(np.uint8)
     result = np.hstack([scales, blocks[:, scale_bytes:]])
     if version == 1 and dtype != "Q8_0":  # the fifth bits of Q5 were always in the values' order
-        first, second = result[:, -16:-8].copy(), result[:, -8:].copy()
+        first = result[:, -16:-8].copy()
+        second = result[:, -8:].copy()
         result[:, -16::2] = (first & 0x0F) | (second << 4)
         result[:, -15::2] = (first >> 4) | (second & 0xF0)
     return result

@@ -39,7 +39,11 @@ GPT2_NAMES = {
 LLAMA_NAME = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<role>.+)\.weight")
 GPT2_NAME = re.compile(r"model/(?:h(?P<layer>\d+)/)?(?P<role>.+?)(?:/[gwb])?")
 CODE_LLAMA_TOKENS = 32016
-NORMAL, UNKNOWN, CONTROL, UNUSED, BYTE = 1, 2, 3, 5, 6
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+UNUSED = 5
+BYTE = 6
 # GPT-2 spells a byte as its Latin-1 character if that is visible, else as one from U+0100 on.
 INVISIBLE_BYTES = [*range(33), *range(127, 161), 173]
 BYTE_LETTERS = {byte: 256 + rank for rank, byte in enumerate(INVISIBLE_BYTES)}
@@ -86,10 +90,12 @@ Facts = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]  # stated, assumed
 
 def llama_facts(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Facts:
     header = checkpoint.metadata
-    width, heads = header["n_embd"], header["n_head"]
+    width = header["n_embd"]
+    heads = header["n_head"]
     if not 0 < heads <= width or width % heads:
         raise damaged(checkpoint.name, f"its width of {width} does not divide into {heads} heads")
-    table, keys = tensors.get("token_embd.weight"), tensors.get("blk.0.attn_k.weight")
+    table = tensors.get("token_embd.weight")
+    keys = tensors.get("blk.0.attn_k.weight")
     if table and table.shape[-1] < width:
         raise ModelFileError(
             f"{checkpoint.name} is one slice of a model that an early llama.cpp cut into several "
@@ -99,11 +105,17 @@ def llama_facts(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Facts:
     # n_rot is left out, because llama.cpp turned the whole head of every such file.
     stated = {"attention.head_count_kv": kv_heads}
     if header["n_vocab"] == CODE_LLAMA_TOKENS:
-        context, eps, base = 16384, 1e-5, 1e6
+        context = 16384
+        eps = 1e-5
+        base = 1e6
     elif kv_heads != heads:  # grouped queries came with Llama 2
-        context, eps, base = 4096, 1e-5, 1e4
+        context = 4096
+        eps = 1e-5
+        base = 1e4
     else:  # between LLaMA's 1e-6 and Llama 2's 1e-5, whose files look alike
-        context, eps, base = 2048, 5e-6, 1e4
+        context = 2048
+        eps = 5e-6
+        base = 1e4
     assumed = {
         "context_length": context,
         "attention.layer_norm_rms_epsilon": eps,

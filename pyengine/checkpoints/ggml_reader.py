@@ -46,7 +46,8 @@ def read_vocabulary(cursor: Cursor, size: int, scored: bool) -> dict[str, Any]:
     if size > MOST_TOKENS:
         raise cursor.region.damaged(f"its header claims {size:,} tokens")
     cursor.what = "the vocabulary"
-    tokens, scores = [], []
+    tokens = []
+    scores = []
     for _ in range(size):
         tokens.append(bytes(cursor.take(cursor.field("I"))))
         if scored:
@@ -55,7 +56,8 @@ def read_vocabulary(cursor: Cursor, size: int, scored: bool) -> dict[str, Any]:
 
 
 def read_tensor(cursor: Cursor, block_version: int, alignment: int) -> Tensor:
-    region, start = cursor.region, cursor.position
+    region = cursor.region
+    start = cursor.position
     cursor.what = "the next tensor"
     rank, name_bytes, type_id = cursor.fields("3I")
     if not (1 <= rank <= 4 and 0 < name_bytes <= MOST_NAME_BYTES):

@@ -23,7 +23,8 @@ from pyengine.checkpoints.strings import decode_strings, end_of_strings
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 NUMBER_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-STRING, ARRAY = 8, 9
+STRING = 8
+ARRAY = 9
 MOST_ENTRIES = 2**16  # of keys, and of tensors in one file
 MOST_ITEMS = 2**22  # in all the arrays of one file
 MOST_STRING_BYTES = 2**26
@@ -35,7 +36,9 @@ class StringArray(Sequence[str]):
     """An array of strings in a header. Iterating decodes them and keeps nothing."""
 
     def __init__(self, encoded: bytes, count: int, width: int) -> None:
-        self._encoded, self._count, self._width = encoded, count, width
+        self._encoded = encoded
+        self._count = count
+        self._width = width
 
     def __len__(self) -> int:
         return self._count
@@ -100,7 +103,8 @@ class Header(Cursor):
             raise self.region.damaged(f"{self.what} has the unknown type {kind}")
         if depth == MOST_DIMENSIONS:
             raise self.region.damaged(f"{self.what} nests arrays too deeply")
-        kind, count = self.field("I"), self.count(self.items_left, "items")
+        kind = self.field("I")
+        count = self.count(self.items_left, "items")
         self.items_left -= count
         if kind in NUMBER_CODES:
             dtype = np.dtype(NUMBER_CODES[kind])
@@ -120,7 +124,8 @@ class Header(Cursor):
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, shape, type id and offset."""
         self.what = "the list of tensors"
-        name, rank = self.string(), self.field("I")
+        name = self.string()
+        rank = self.field("I")
         if not 1 <= rank <= MOST_DIMENSIONS:
             raise self.region.damaged(f"tensor {name[:80]!r} has {rank} dimensions")
         shape = self.fields(self.size_code * rank)[::-1]

@@ -32,7 +32,8 @@ def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> bytes
         parts += [pack_strings([key]), struct.pack("<I", kind), packed]
     offset = 0
     for tensor in tensors:
-        rank, type_id = len(tensor.shape), DTYPES[tensor.dtype].ggml_id
+        rank = len(tensor.shape)
+        type_id = DTYPES[tensor.dtype].ggml_id
         entry = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type_id, offset)
         parts += [pack_strings([tensor.name]), entry]
         offset += tensor.nbytes + -tensor.nbytes % ALIGNMENT
@@ -46,12 +47,15 @@ def pack(value: Any) -> tuple[int, bytes]:
         return STRING, pack_strings([value])
     first = next(iter(value), "") if isinstance(value, Sequence) else None
     if isinstance(first, str):
-        kind, packed = STRING, pack_strings(value)
+        kind = STRING
+        packed = pack_strings(value)
     elif isinstance(first, Sequence):
-        kind, packed = ARRAY, b"".join(pack(inner)[1] for inner in value)
+        kind = ARRAY
+        packed = b"".join(pack(inner)[1] for inner in value)
     else:
         numbers = typed(value)
-        kind, packed = NUMBER_KINDS[numbers.dtype], numbers.tobytes()
+        kind = NUMBER_KINDS[numbers.dtype]
+        packed = numbers.tobytes()
         if numbers.ndim == 0:
             return kind, packed
     return ARRAY, struct.pack("<IQ", kind, len(value)) + packed

@@ -38,7 +38,8 @@ COMPANIONS = (
 COMPANION_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json")
 SELF_CONTAINED = (".gguf", ".ggml", ".nemo")
 # The library lists a commit's files only in `hf download` and `snapshot_download`.
-OUR_LISTINGS, LIBRARY_LISTINGS = ".pyengine", "trees"
+OUR_LISTINGS = ".pyengine"
+LIBRARY_LISTINGS = "trees"
 TIMEOUT_SECONDS = 10
 HEADER_STEP_BYTES = 2**21
 
@@ -173,7 +174,8 @@ def download_header(repository: str, file: str, revision: str | None) -> Checkpo
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-    url, name = hf_hub_url(repository, file, revision=revision), f"{file} of {repository}"
+    url = hf_hub_url(repository, file, revision=revision)
+    name = f"{file} of {repository}"
     request = get_session().stream(
         "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=TIMEOUT_SECONDS
     )

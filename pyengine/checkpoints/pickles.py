@@ -6,28 +6,19 @@ Tuples become lists, which have no hash, and equal strings become one object.
 
 import pickletools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from struct import Struct
-from typing import IO, Any
+from typing import Any
 
 from pyengine.checkpoints.archives import reading
 from pyengine.checkpoints.files import Region
 from pyengine.errors import ModelFileError
 
-MOST_OPERATIONS, OPERATIONS_A_BYTE = 4_000_000, 4
+MOST_OPERATIONS = 4_000_000
+OPERATIONS_A_BYTE = 4
 LONGEST_GLOBAL = 200
 LITERAL = re.compile(r"(SHORT_)?BIN(UNICODE|BYTES|STRING)8?|BININT[12]?|LONG1|BINFLOAT")
 LITERALS = {opcode.name for opcode in pickletools.opcodes if LITERAL.fullmatch(opcode.name)}
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-CODES = {"uint1": "B", "uint2": "<H", "uint4": "<I", "int4": "<i", "unicodestring4": "<I"}
-# The operations that take nothing, a small number, or a text of that length, by their codes.
-SHORT = {
-    ord(opcode.code): (opcode.name, Struct(CODES[opcode.arg.name]) if opcode.arg else None)
-    for opcode in pickletools.opcodes
-    if not opcode.arg or opcode.arg.name in CODES
-}
-LONGEST_SHORT = 5
 
 
 @dataclass(frozen=True)
@@ -50,35 +41,18 @@ def read_pickle(region: Region, allowed: re.Pattern[str], start: int = 0) -> tup
     """The pickle at `start`, and where it ends. Persistent ids become calls of "persistent_id"."""
     machine = Machine(region, allowed)
     with reading(region) as stream:
-        for opcode, argument in operations(region.view(), stream, start):
-            machine.step(opcode, argument)
+        stream.seek(start)
+        for opcode, argument, _ in pickletools.genops(stream):
+            machine.step(opcode.name, argument)
         return machine.stack.pop(), stream.tell()
-
-
-def operations(view: memoryview, stream: IO[bytes], position: int) -> Iterator[tuple[str, Any]]:
-    """As `pickletools.genops`, which is too slow for the short ones: nearly all of them."""
-    name, last_short = "", len(view) - LONGEST_SHORT
-    while name != "STOP":
-        if position <= last_short and (short := SHORT.get(view[position])):
-            name, number = short
-            argument: Any = number.unpack_from(view, position + 1)[0] if number else None
-            position += 1 + number.size if number else 1
-            if name == "BINUNICODE":  # if it is cut short, so is the next operation
-                text = view[position : (position := position + argument)]
-                argument = str(text, "utf-8", "surrogatepass") if position < len(view) else ""
-        else:
-            stream.seek(position)
-            opcode, argument, _ = next(pickletools.genops(stream))
-            name, position = opcode.name, stream.tell()
-        yield name, argument
-    stream.seek(position)
 
 
 class Machine:
     """The part of pickle's stack machine that protocols 2 to 5 use for plain data."""
 
     def __init__(self, region: Region, allowed: re.Pattern[str]) -> None:
-        self.source, self.allowed = region.name, allowed
+        self.source = region.name
+        self.allowed = allowed
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[str, Any] = {}  # a file can choose integers whose hashes collide

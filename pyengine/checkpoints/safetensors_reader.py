@@ -4,20 +4,12 @@ from pathlib import Path
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, byte_size
-from pyengine.checkpoints.files import (
-    Cursor,
-    MappedFile,
-    collector_paused,
-    json_object,
-    naturals,
-    parsing,
-)
+from pyengine.checkpoints.files import Cursor, MappedFile, json_object, naturals, parsing
 from pyengine.checkpoints.layout import place_tensors, refuse_types
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-@collector_paused()
 def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
     region = file.whole
     cursor = Cursor(region)
@@ -34,7 +26,8 @@ def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
         )
         entries = []
         for name, entry in index.items():
-            shape, (start, stop) = naturals(entry["shape"]), naturals(entry["data_offsets"])
+            shape = naturals(entry["shape"])
+            [start, stop] = naturals(entry["data_offsets"])
             if stop - start != byte_size(dtypes[name], shape):
                 raise region.damaged(f"tensor {name} of shape {shape} has {stop - start} bytes")
             entries.append((cursor.position + start, name, dtypes[name], shape))

@@ -66,7 +66,7 @@ def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
 
         return restate_ggml(checkpoint)
     if checkpoint.dialect == "nemo":
-        from pyengine.checkpoints.nemo_dialect import restate_nemo
+        from pyengine.checkpoints.nemo.dialect import restate_nemo
 
         return restate_nemo(checkpoint)
     return checkpoint

@@ -16,25 +16,12 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
-_SLAB_VALUES = 2**16  # dequantized at once: enough to repay NumPy's calls, and within the cache
-_STRIP_COLUMNS, _STRIP_VALUES = 16, 2**13  # the least that is transposed at once
 _LARGE = 2**16  # values that repay handing a tensor to a thread
 
 
 def quietly() -> np.errstate:
     """Damaged weights become NaN or infinity, without NumPy's printed warning."""
     return np.errstate(all="ignore")
-
-
-def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy misses the cache at every value of a transposed matrix, unless it is given strips."""
-    if array.ndim != 2 or array.flags.c_contiguous or not array.flags.f_contiguous:
-        return np.ascontiguousarray(array)
-    result = np.empty(array.shape, array.dtype)
-    step = max(_STRIP_COLUMNS, _STRIP_VALUES // len(array))
-    for start in range(0, array.shape[1], step):
-        result[:, start : start + step] = array[:, start : start + step]
-    return result
 
 
 class Tensor:
@@ -55,7 +42,10 @@ class Tensor:
         *,
         mapped: bool = False,
     ) -> None:
-        self.name, self.dtype, self.shape, self.mapped = name, dtype, tuple(shape), mapped
+        self.name = name
+        self.dtype = dtype
+        self.shape = tuple(shape)
+        self.mapped = mapped
         self._load = load
         self._loaded: Callable[[], Bytes | None] = lambda: None
         self._transpose: Tensor | None = None
@@ -106,7 +96,7 @@ class Tensor:
         data = self._loaded()
         if data is None:
             with quietly():
-                flat = _contiguous(self._load()).reshape(-1).view(np.uint8)
+                flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
             if flat.size != self.nbytes:
                 raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
             # Behind a memoryview, `data` is the base of all later views, which so keep it alive.
@@ -132,28 +122,22 @@ class Tensor:
         if not self.quantized:
             with quietly():
                 return self.numpy().astype(np.float32, copy=False)
-        import gguf
+        from pyengine.native import WEIGHT_TYPES
+        from pyengine.native.weights import decoded
 
-        dtype, kind = DTYPES[self.dtype], gguf.GGMLQuantizationType[self.dtype]
-        blocks = self.data.reshape(-1, dtype.block_bytes)
-        values = np.empty((len(blocks), dtype.block_values), np.float32)
-        step = _SLAB_VALUES // dtype.block_values
-        try:
-            for start in range(0, len(blocks), step):
-                slab = slice(start, start + step)
-                with quietly():
-                    values[slab].reshape(-1)[:] = gguf.dequantize(blocks[slab].reshape(-1), kind)
-        except NotImplementedError:
-            raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.") from None
-        return values.reshape(self.shape)
+        if self.dtype not in WEIGHT_TYPES:
+            raise UnsupportedModelError(f"{self} is of a type that cannot be decoded.")
+        return decoded(self).reshape(self.shape)
 
     def __getitem__(self, rows: int | slice) -> Tensor:
         """One row or a run of rows along the first axis, without copying."""
         chosen = range(self.shape[0])[rows]
         if isinstance(chosen, int):
-            first, shape = chosen, self.shape[1:]
+            first = chosen
+            shape = self.shape[1:]
         elif chosen.step == 1:
-            first, shape = chosen.start, (len(chosen), *self.shape[1:])
+            first = chosen.start
+            shape = (len(chosen), *self.shape[1:])
         else:
             raise ValueError("A tensor can only be sliced with a step of 1.")
         skipped = (first, *self.shape[1:])

@@ -10,14 +10,7 @@ import numpy as np
 from pyengine.checkpoints.archives import refuse_expansion, zip_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
-from pyengine.checkpoints.files import (
-    Cursor,
-    MappedFile,
-    Region,
-    collector_paused,
-    naturals,
-    parsing,
-)
+from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
 from pyengine.checkpoints.layout import by_name, refuse_types
 from pyengine.checkpoints.pickles import Call, read_pickle
 from pyengine.checkpoints.tensor import Tensor
@@ -44,7 +37,8 @@ STORAGE_TYPES = {
 }
 WRAPPERS = ("state_dict", "model_state_dict", "model")  # where trainers put the weights
 # A pickle can refer to one list or tensor any number of times, and each time gives more names.
-MOST_NAME_BYTES, NAME_BYTES_A_BYTE = 2**24, 256
+MOST_NAME_BYTES = 2**24
+NAME_BYTES_A_BYTE = 256
 MOST_TENSORS = 2**17
 
 
@@ -55,7 +49,6 @@ def read_torch(path: Path, file: MappedFile) -> Checkpoint:
     )
 
 
-@collector_paused()
 def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[MappedFile]]:
     """The plain values and the tensors of a saved object by dotted name, and the files in use."""
     with parsing(region.name):
@@ -89,7 +82,8 @@ def read_zip(region: Region) -> tuple[Any, dict[str, Region]]:
 
 
 def read_pickles(region: Region) -> tuple[Any, dict[str, Region]]:
-    pickles, end = [], 0
+    pickles = []
+    end = 0
     for _ in range(5):
         value, end = read_pickle(region, ALLOWED, end)
         pickles.append(value)
@@ -101,7 +95,8 @@ def read_pickles(region: Region) -> tuple[Any, dict[str, Region]]:
         for name, call in leaves(saved, region)
         if is_tensor(call)
     }
-    cursor, storages = Cursor(region, end), {}
+    cursor = Cursor(region, end)
+    storages = {}
     for key in keys:
         name, call = users.pop(key)
         _, kind, _, _, count, view = storage_of(call)
@@ -123,7 +118,8 @@ def require_little_endian(region: Region, little: bool) -> None:
 
 def leaves(saved: Any, region: Region) -> Iterator[tuple[str, Any]]:
     """What nested dicts and lists hold, in order, each under the keys that lead to it."""
-    pending, budget = [("", saved)], min(MOST_NAME_BYTES, NAME_BYTES_A_BYTE * region.size)
+    pending = [("", saved)]
+    budget = min(MOST_NAME_BYTES, NAME_BYTES_A_BYTE * region.size)
     if isinstance(saved, dict):
         wrapper = next((key for key in WRAPPERS if isinstance(saved.get(key), dict)), None)
         if wrapper:
@@ -168,7 +164,8 @@ def dtype_of(tensor: Call) -> str:
 
 
 def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
-    dtype, key = dtype_of(call), storage_key(name, call)
+    dtype = dtype_of(call)
+    key = storage_key(name, call)
     if key not in storages:
         raise ValueError(f"it lacks the data of tensor {name}")
     (offset,), shape, strides = map(naturals, (call.arguments[1:2], *call.arguments[2:4]))

@@ -25,7 +25,10 @@ COMMANDS = {
     "perplexity": "score a text, or compare two models on it",
 }
 # The last two are what a shell reports for a process ended by SIGINT and by SIGPIPE.
-FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+FAILED = 1
+MISUSED = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 class _Parser(argparse.ArgumentParser):

@@ -73,7 +73,8 @@ def _show_limits(threads: int) -> None:
 def _show_profile(stage: str, phases: list[pyengine.PhaseProfile], tokens: int) -> None:
     """Each operation over all layers, the slowest first. Decoding reads each weight per token."""
     seconds = defaultdict[str, float](float)
-    weight_bytes, operations = Counter[str](), Counter[str]()
+    weight_bytes = Counter[str]()
+    operations = Counter[str]()
     decoding = stage == "decode"
     for phase in phases:
         seconds[phase.name] += phase.seconds / tokens

@@ -28,7 +28,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     text = values.read_text(args.text)
     with ExitStack() as stack:
-        model, other = stack.enter_context(loading.load(args)), None
+        model = stack.enter_context(loading.load(args))
+        other = None
         if args.against is not None:
             shared = loading.keywords(args, ["threads", "context_length"])
             other = stack.enter_context(pyengine.load(args.against, **shared))

@@ -58,7 +58,8 @@ def _pieces(stream: pyengine.Stream) -> Iterator[tuple[TextIO, str, str]]:
 
 
 def show_statistics(reply: pyengine.Reply) -> None:
-    usage, timings = reply.usage, reply.timings
+    usage = reply.usage
+    timings = reply.timings
     cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
     prompt = f"{_tokens(usage.prompt_tokens)}{cached}{_speed(timings.prefill_tokens_per_second)}"
     answer = f"{_tokens(usage.completion_tokens)}{_speed(timings.decode_tokens_per_second)}"

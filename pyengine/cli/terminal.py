@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
-DIM, RED = "2", "31"
+DIM = "2"
+RED = "31"
 _SECONDS_BEFORE_A_BAR = 0.3
 
 # Unicode has a picture for each C0 control, 0x2400 further on. Replacing single characters needs
@@ -61,7 +62,8 @@ def megabytes(count: float) -> str:
 @contextmanager
 def progress_bar(label: str, unit: str = "B") -> Iterator[Callable[[int, int], None]]:
     """A callback for (done, total). The bar shows only on a terminal, and not for brief work."""
-    bar, due = None, time.monotonic() + _SECONDS_BEFORE_A_BAR
+    bar = None
+    due = time.monotonic() + _SECONDS_BEFORE_A_BAR
 
     def update(done: int, total: int) -> None:
         nonlocal bar

@@ -1,10 +1,7 @@
 """Writing a file of tensors so that it is either complete or not there."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -14,9 +11,6 @@ from pyengine.conversion.encoding import Recoding, encoded_slabs, slabs_of
 
 Progress: TypeAlias = Callable[[int, int], object]
 """Called with the bytes of weights written so far, and their total."""
-
-SYNC_BYTES = 2**24
-FALLOC_FL_KEEP_SIZE = 1
 
 
 class Layout(NamedTuple):
@@ -76,48 +70,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def syncing(stream: BinaryIO) -> Iterator[Callable[[int], None]]:
-    """Told how much is written, this sends it on to the disk, so little is left at the end."""
-    sync: Future[None] | None = None
-    sent = 0
-
-    def keep_up(written: int) -> None:
-        nonlocal sync, sent
-        if sync and sync.done():
-            sync.result()  # the system reports a failed write only once
-            sync = None
-        if not sync and written - sent >= SYNC_BYTES:
-            sync, sent = pool.submit(os.fsync, stream.fileno()), written
-
-    with ThreadPoolExecutor(1, "pyengine-sync") as pool:
-        yield keep_up
-    if sync:
-        sync.result()
-
-
-def reserve(stream: BinaryIO, size: int) -> None:
-    """A hint that spares each write the search for blocks. Its failure does no harm.
-
-    `os.posix_fallocate` would write the whole file twice on FAT and other simple file systems.
-    """
-    if sys.platform == "linux":
-        span = ctypes.c_long(0), ctypes.c_long(size)
-        ctypes.CDLL(None).fallocate(stream.fileno(), FALLOC_FL_KEEP_SIZE, *span)
-
-
 def write_weights(
     stream: BinaryIO, layout: Layout, threads: int, progress: Progress | None
 ) -> None:
     tensors = [recoding.result for recoding in layout.recodings]
-    written, total = 0, sum(tensor.nbytes for tensor in tensors)
-    reserve(stream, len(layout.header) + total)
+    written = 0
+    total = sum(tensor.nbytes for tensor in tensors)
     stream.write(layout.header)
-    with closing(encoded_slabs(layout.recodings, threads)) as slabs, syncing(stream) as keep_up:
+    with closing(encoded_slabs(layout.recodings, threads)) as slabs:
         for tensor in tensors:
             for slab in slabs_of(tensor, slabs):
                 written += stream.write(slab.data)
-                keep_up(written)
                 if progress:
                     progress(written, total)
             stream.write(bytes(-tensor.nbytes % layout.alignment))

@@ -10,7 +10,6 @@ import pytest
 from support.containers import write_gguf
 
 from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
-from pyengine.checkpoints.files import collector_paused
 from pyengine.errors import ModelFileError
 
 ARRAYS = {name: np.full((2, 4), 1 + len(name), np.float32) for name in ("a.x", "a.yy", "b.zzz")}
@@ -128,25 +127,3 @@ def test_opening_a_local_file_imports_nothing_heavy(path):
     )
     modules = subprocess.check_output([sys.executable, "-c", program, path], text=True).split()
     assert not {"gguf", "huggingface_hub", "yaml", "tarfile", "torch"}.intersection(modules)
-
-
-@pytest.mark.parametrize("running", [False, True])
-def test_the_collector_is_left_as_it_was_even_after_an_error(running):
-    (gc.enable if running else gc.disable)()
-    try:
-        with pytest.raises(KeyError), collector_paused():
-            assert not gc.isenabled()
-            raise KeyError
-        assert gc.isenabled() == running
-    finally:
-        gc.enable()
-
-
-def test_a_pause_that_begins_as_another_ends_leaves_the_collector_running(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(gc, "isenabled", lambda: False)  # what it saw, before the other one ended
-        with collector_paused():
-            pass
-    running = gc.isenabled()
-    gc.enable()
-    assert running

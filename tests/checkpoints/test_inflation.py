@@ -11,7 +11,8 @@ import pytest
 from support.containers import View, pickled, torch_bytes, write_tar, written, zip_bytes
 from support.megatron import torch_dist_members, write_nemo
 
-from pyengine.checkpoints import nemo_shards, open_checkpoint
+from pyengine.checkpoints import open_checkpoint
+from pyengine.checkpoints.nemo import shards
 from pyengine.errors import ModelFileError
 
 ONE = np.ones(1, "f4")
@@ -46,7 +47,7 @@ def test_terabytes_of_chunks_that_are_left_out(tmp_path):
 
 
 def test_omitted_chunks_count_for_all_tensors_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(nemo_shards, "MOST_OMITTED_CHUNKS", 100)
+    monkeypatch.setattr(shards, "MOST_OMITTED_CHUNKS", 100)
     assert len(empty_zarr(tmp_path, "t", [2**24], [2**18]).tensors) == 1
     with pytest.raises(ModelFileError, match=r"Tensor u .*expands"):
         empty_zarr(tmp_path, "tu", [2**24], [2**24])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pyengine.checkpoints import DTYPES, Tensor
-from pyengine.checkpoints.mosaic import joined, tiled
+from pyengine.checkpoints.nemo.mosaic import joined, tiled
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 VALUES = np.random.default_rng(0).standard_normal((3, 4, 64), np.float32)
@@ -40,13 +40,6 @@ def test_slices_that_cannot_be_views_are_refused():
         tensor[3]
     with pytest.raises(UnsupportedModelError, match="quantized"):
         tensor.items()
-
-
-@pytest.mark.parametrize("shape", [(0, 5), (1, 5), (5, 3), (37, 600), (3001, 3)])
-def test_a_matrix_is_transposed_whatever_its_strips(shape):
-    values = np.random.default_rng(0).standard_normal(shape, np.float32)
-    turned = Tensor.from_array("t", values).transposed().numpy()
-    np.testing.assert_array_equal(turned, values.T, strict=True)
 
 
 def test_transposing_twice_copies_nothing():

@@ -12,7 +12,7 @@ from pyengine.checkpoints.archives import refuse_expansion
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Region, json_object, naturals, parsing
 from pyengine.checkpoints.layout import is_no_weight_matrix, refuse_types, refuse_unfilled
-from pyengine.checkpoints.mosaic import Pieces, tiled
+from pyengine.checkpoints.nemo.mosaic import Pieces, tiled
 from pyengine.checkpoints.pickles import read_pickle
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.checkpoints.torch_reader import DTYPE_NAME, read_saved
@@ -51,7 +51,8 @@ class ZarrReader:
     """Zarr may omit chunks of zeros. They cost the file nothing, so all of them are counted."""
 
     def __init__(self, source: str, members: Mapping[str, Region]) -> None:
-        self.source, self.members = source, members
+        self.source = source
+        self.members = members
         self.stored_bytes = sum(member.size for member in members.values())
         self.omitted_chunks = self.omitted_bytes = 0
 
@@ -61,7 +62,8 @@ class ZarrReader:
         pieces: Pieces = {}
         with parsing(description.name):
             dtype = zarr_dtype(self.source, name, array)
-            shape, chunk = naturals(array["shape"]), naturals(array["chunks"])
+            shape = naturals(array["shape"])
+            chunk = naturals(array["chunks"])
             separator = array.get("dimension_separator", ".")
             if separator not in (".", "/"):
                 raise ValueError("its dimension_separator is neither a dot nor a slash")
@@ -135,7 +137,8 @@ def read_torch_dist(source: str, members: Mapping[str, Region]) -> dict[str, Ten
     pieces: dict[str, Pieces] = {name: {} for name in described}
     unread = sum(member.size for member in members.values())
     for chunk, stored in metadata["storage_data"].items():
-        name, place = chunk.state["fqn"], stored.state
+        name = chunk.state["fqn"]
+        place = stored.state
         if name not in described:
             continue
         if place["relative_path"] not in members:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyengine.checkpoints.nemo_ranks import is_gpt
+from pyengine.checkpoints.nemo.ranks import is_gpt
 from pyengine.errors import UnsupportedModelError
 
 # Settings that change the result and have no counterpart, with the values that are harmless.
@@ -43,7 +43,8 @@ def hub_config(source: str, settings: dict[str, Any]) -> dict[str, Any]:
         if given.get(key, NEUTRAL[key][0]) not in NEUTRAL[key]
     ]
     positions = given.get("position_embedding_type", "learned_absolute")
-    norm, activation = given.get("normalization", "layernorm"), given.get("activation", "gelu")
+    norm = given.get("normalization", "layernorm")
+    activation = given.get("activation", "gelu")
     match positions, norm, activation:
         case "rope", "rmsnorm", "swiglu" | "fast-swiglu" if not given.get("openai_gelu"):
             config = llama_config(given)
@@ -66,7 +67,8 @@ def hub_config(source: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def llama_config(given: dict[str, Any]) -> dict[str, Any]:
-    width, heads = int(given["hidden_size"]), int(given["num_attention_heads"])
+    width = int(given["hidden_size"])
+    heads = int(given["num_attention_heads"])
     config = {
         "model_type": "llama",
         "hidden_act": "silu",

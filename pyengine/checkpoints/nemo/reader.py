@@ -10,10 +10,10 @@ from typing import Any
 from pyengine.checkpoints.archives import tar_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.files import MappedFile, Region, parsing
-from pyengine.checkpoints.folders import NEMO_CONFIGS
-from pyengine.checkpoints.nemo_ranks import RANK_FOLDER, merge_ranks
-from pyengine.checkpoints.nemo_shards import read_sharded
-from pyengine.checkpoints.nemo_yaml import read_config
+from pyengine.checkpoints.nemo import NEMO_CONFIGS
+from pyengine.checkpoints.nemo.ranks import RANK_FOLDER, merge_ranks
+from pyengine.checkpoints.nemo.shards import read_sharded
+from pyengine.checkpoints.nemo.yaml_reader import read_config
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.checkpoints.torch_reader import read_saved
 from pyengine.errors import ModelFileError

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pyengine.checkpoints.mosaic import joined
+from pyengine.checkpoints.nemo.mosaic import joined
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.errors import ModelFileError
 
@@ -39,7 +39,8 @@ def merge_ranks(
         )
         return {name: tensor.renamed(name) for name, tensor in named}
     merged: dict[str, Tensor] = {}
-    layers, glu = 0, str(config.get("activation")).endswith("glu")
+    layers = 0
+    glu = str(config.get("activation")).endswith("glu")
     for stage in stages(source, config, ranks):
         numbers = [int(layer[0]) for name in stage[0] if (layer := LAYER.search(name))]
         shift = layers - min(numbers, default=0)  # a stage may count from 0 again

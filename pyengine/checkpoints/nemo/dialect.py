@@ -12,8 +12,8 @@ from pyengine.checkpoints import protobuf
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.files import parsing
 from pyengine.checkpoints.layout import by_name
-from pyengine.checkpoints.mosaic import joined
-from pyengine.checkpoints.nemo_config import hub_config
+from pyengine.checkpoints.nemo.config import hub_config
+from pyengine.checkpoints.nemo.mosaic import joined
 from pyengine.checkpoints.tensor import Tensor
 
 # Llama's name, GPT-2's name, then Megatron's: those of Megatron Core, and the older ones.
@@ -66,7 +66,8 @@ def hub_tensors(checkpoint: Checkpoint, config: dict[str, Any]) -> Iterator[Tens
             if not tensor.name.endswith("inv_freq"):
                 yield tensor  # for the architecture to report
             continue
-        module, kind = HUB_MODULES[parts["module"]][gpt2], parts["kind"]
+        module = HUB_MODULES[parts["module"]][gpt2]
+        kind = parts["kind"]
         offset = shift if "norm" in parts["module"] and kind == "weight" else 0
         for layer, stored in by_layer(tensor, parts):
             prefix = "" if layer is None else f"{'h' if gpt2 else 'model.layers'}.{layer}."
@@ -112,7 +113,8 @@ def unfused(module: str, tensor: Tensor, config: dict[str, Any]) -> list[tuple[s
 
 def split_qkv(fused: Tensor, groups: int, queries: int) -> list[Tensor]:
     """Megatron stores each group's query heads, then its key head, then its value head."""
-    rows, columns = fused.shape[0], fused.shape[1:]
+    rows = fused.shape[0]
+    columns = fused.shape[1:]
     head, spare = divmod(rows, groups * (queries + 2))
     if spare:
         raise ValueError(f"{fused} does not hold {groups} groups of {queries + 2} heads")

@@ -1,0 +1,3 @@
+"""NVIDIA's NeMo archives, and the Megatron checkpoints inside them."""
+
+NEMO_CONFIGS = ("model_config.yaml", "context/model.yaml")  # NeMo 1 and 2
