@@ -4,12 +4,11 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from pyengine.sampling.options import Grammar
 from pyengine.sampling.patterns import UNWRITABLE, terminal_of, within_json
 from pyengine.text.tools.json_schema import JsonSchema, keywords, subschemas
-from pyengine.text.tools.python_types import is_annotation, translate
 
 ENFORCED = frozenset([
     "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf",
@@ -39,10 +38,12 @@ class Form(NamedTuple):
 def form_of(schema: Any) -> Form:
     if isinstance(schema, Mapping):
         return Form(f"start: {json_rule(prepared(schema))}", json.loads)
-    if is_annotation(schema):
+    if isinstance(schema, type) or get_origin(schema):
+        from pyengine.text.tools.python_types import translate
+
         typed = translate(schema)
         lark = f"start: {json_rule(prepared(typed.schema))}"
-        return Form(lark, lambda text: typed.build(json.loads(text)))
+        return Form(lark, typed.build)
     if isinstance(schema, re.Pattern):
         return Form(f"start: {terminal_of(schema)}", str)
     if isinstance(schema, Grammar):

@@ -66,7 +66,7 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
         (Grammar("root ::= ("), "GBNF"),
         ([], "choices"),
         ([1, 2], "choices"),
-        (complex, "complex"),
+        (memoryview, "memoryview"),
     ],
     ids=str,
 )
@@ -234,13 +234,13 @@ def test_a_class_may_have_any_name(cls, reply, value, constrain, tokenizer):
     assert constrain(cls).parse(reply) == value
 
 
-def test_an_annotation_that_would_be_ignored_is_refused(constrain):
+def test_a_field_of_pydantic_holds_in_a_dataclass(constrain, tokenizer):
     @dataclass
     class Person:
         age: Annotated[int, pydantic.Field(ge=0)]
 
-    with pytest.raises(TypeError, match="cannot be enforced"):
-        constrain(Person)
+    assert accepts(constrain(Person), tokenizer, '{"age": 0}')
+    assert not accepts(constrain(Person), tokenizer, '{"age": -1}')
 
 
 @pytest.mark.parametrize("closer", ["</think>", "<tool_call|>"], ids=["text", "control token"])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyengine.text.tools.json_schema import JsonSchema
-from pyengine.text.tools.python_types import translate_parameters
 
 NAME = r"[A-Za-z0-9_.-]{1,128}"
 
@@ -42,12 +41,14 @@ class ToolCall:
 def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     """From a typed function or class, or an OpenAI-style definition with or without its wrapper."""
     if callable(given):
+        from pyengine.text.tools.python_types import parameters_of
+
         if not hasattr(given, "__name__"):
             raise TypeError(f"tools: {given!r:.60} has no name; wrap it in a typed function")
         given = {
             "name": given.__name__,
             "description": _docstring(given),
-            "parameters": translate_parameters(given),
+            "parameters": parameters_of(given),
         }
     if given.get("type", "function") != "function":
         raise ValueError(f"tools: the type {given['type']!r:.60} is not supported, only 'function'")

@@ -1,5 +1,6 @@
 """Reading a JSON Schema: its keywords, its parts, and the strings that need no quoting."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -48,12 +49,20 @@ def written_in_place(schema: JsonSchema) -> JsonSchema:
     """Many templates follow no `$ref`, so only inner ones that lead to recursion are kept."""
     definitions = schema.pop("$defs", {})
     while ready := [name for name, body in definitions.items() if not _references(body)]:
-        bodies = {f"#/$defs/{name}": definitions.pop(name) for name in ready}
-        for part in _references([schema, *definitions.values()]):
-            if part.get("$ref") in bodies:  # a part may be in two places, and done already
-                part |= bodies[part.pop("$ref")] | part
-    kept = {"$defs": definitions} if definitions else {}
-    return {**resolved(schema, kept), **kept}
+        bodies = {name: definitions.pop(name) for name in ready}
+        _replace_references([schema, *definitions.values()], bodies)
+    _replace_references(schema, definitions)
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _replace_references(schema: Any, bodies: dict[str, JsonSchema]) -> None:
+    for part in _references(schema):
+        name = part["$ref"].removeprefix("#/$defs/")
+        if name in bodies:
+            del part["$ref"]
+            whole = copy.deepcopy(bodies[name]) | part
+            part.clear()
+            part |= whole
 
 
 def _references(schema: Any) -> list[JsonSchema]:
