@@ -1,6 +1,7 @@
 """The grammar of a whole reply: reasoning, then an answer or calls."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ class ReplyGrammar(NamedTuple):
     text: str  # for llguidance's LLMatcher
     parse: Callable[[str], Any]  # the value of a finished answer; None without a schema
     check_call: Callable[[ToolCall], None]
-    is_json: bool  # false where the answer is a choice, a pattern's match or a Grammar's
+    one_value: bool  # whether the answer can only be a choice or a pattern's match
+    call_opener: str  # empty if no tool may be called
 
 
 def compile_reply(
@@ -35,11 +37,13 @@ def compile_reply(
     grammars = [{"lark_grammar": rules.lark(start)}]
     if form is not None:
         grammars.append({"name": "answer", "lark_grammar": form.lark})
+    call_opener = tools.syntax.trigger if tools and tools.callable else ""
     return ReplyGrammar(
         text=json.dumps({"grammars": grammars}),
         parse=form.parse if form else lambda text: None,
         check_call=lambda call: None,
-        is_json=form is None or form.parse is not str,
+        one_value=isinstance(schema, re.Pattern | list | tuple) and not call_opener,
+        call_opener=call_opener,
     )
 
 
