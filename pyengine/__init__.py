@@ -23,15 +23,17 @@ if TYPE_CHECKING:
     from pyengine.conversion import convert
     from pyengine.model import Model, inspect, load
     from pyengine.native.limits import MachineLimits, machine_limits
+    from pyengine.runtime.calls.stream import Stream
     from pyengine.runtime.info import MemoryEstimate, ModelInfo, PhaseProfile
+    from pyengine.runtime.loading.settings import LOAD_SETTINGS, LoadSettings
     from pyengine.runtime.reply import Delta, Reply, Timings, Usage
-    from pyengine.runtime.stream import Stream
     from pyengine.sampling import OPTIONS, Grammar, Logprob, Option, Options
     from pyengine.tasks.scoring import Score
     from pyengine.text import Tokenizer, load_tokenizer
     from pyengine.text.tools import ToolCall
 
 __all__ = [
+    "LOAD_SETTINGS",
     "OPTIONS",
     "Checkpoint",
     "ContextOverflowError",
@@ -39,6 +41,7 @@ __all__ = [
     "Error",
     "Grammar",
     "InvalidReplyError",
+    "LoadSettings",
     "Logprob",
     "MachineLimits",
     "MemoryEstimate",
@@ -73,9 +76,10 @@ _HOMES = {
     "model": ("Model", "inspect", "load"),
     "native.limits": ("MachineLimits", "machine_limits"),
     "runtime.info": ("MemoryEstimate", "ModelInfo", "PhaseProfile"),
+    "runtime.loading.settings": ("LOAD_SETTINGS", "LoadSettings"),
     "runtime.reply": ("Delta", "Reply", "Timings", "Usage"),
     "tasks.scoring": ("Score",),
-    "runtime.stream": ("Stream",),
+    "runtime.calls.stream": ("Stream",),
     "sampling": ("OPTIONS", "Grammar", "Logprob", "Option", "Options"),
     "text": ("Tokenizer", "load_tokenizer"),
     "text.tools": ("ToolCall",),

@@ -17,11 +17,11 @@ from pyengine.architectures import describe
 from pyengine.checkpoints import (
     archives,
     ggml_reader,
-    nemo_shards,
-    nemo_yaml,
     pickles,
     torch_reader,
 )
+from pyengine.checkpoints.nemo import shards as nemo_shards
+from pyengine.checkpoints.nemo import yaml_reader as nemo_yaml
 from pyengine.cli import values
 from pyengine.server import embeddings
 from pyengine.server.settings import Settings

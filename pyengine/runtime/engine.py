@@ -5,10 +5,20 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def settle(future: Future[T], function: Callable[[], T]) -> None:
+    """Give `future` the function's result or its error."""
+    try:
+        future.set_result(function())
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        future.set_exception(error)
 
 
 class Engine:
@@ -39,9 +49,9 @@ class Engine:
         """Run a function between two steps, and wait for its result."""
         if threading.current_thread() is self._thread:
             return function()
-        call = _Call(function)
-        self.post(call.run)
-        return call.result()
+        future: Future[T] = Future()
+        self.post(partial(settle, future, function))
+        return future.result()
 
     def _run(self) -> None:
         while True:
@@ -74,26 +84,6 @@ class Engine:
     def _resume(self) -> None:
         self._forked.set()
         self._forking.release()
-
-
-class _Call(Generic[T]):
-    """A future without concurrent.futures, whose import would cost start-up time."""
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._function = function
-        self._outcome: SimpleQueue[T | Exception] = SimpleQueue()
-
-    def run(self) -> None:
-        try:
-            self._outcome.put(self._function())
-        except Exception as error:
-            self._outcome.put(error)
-
-    def result(self) -> T:
-        outcome = self._outcome.get()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
 
 
 engine = Engine()

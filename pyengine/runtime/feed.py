@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from pyengine.errors import ModelFileError
 from pyengine.native import Segment, all_finite
 from pyengine.native.graph import Floats
+from pyengine.runtime.calls.admission import Calls
+from pyengine.runtime.calls.inputs import THE_INPUT, Inputs, TextOrTokens
 from pyengine.runtime.request import Output, Request
 from pyengine.runtime.state import State
 
 T = TypeVar("T")
-THE_INPUT = "The input"
 
 
 class Feed(NamedTuple):
@@ -35,6 +38,40 @@ def named(texts: str | Sequence[T]) -> list[tuple[str, str | T]]:
     if isinstance(texts, str):
         return [(THE_INPUT, texts)]
     return [(f"texts[{index}]", text) for index, text in enumerate(texts)]
+
+
+class Feeder:
+    """Runs the feeds of one call."""
+
+    def __init__(self, calls: Calls, inputs: Inputs) -> None:
+        self._calls = calls
+        self._inputs = inputs
+
+    def run(self, feeds: Sequence[Feed]) -> None:
+        """Compute the feeds together, and wait for them all."""
+        for feed in feeds:
+            self._inputs.check(feed.tokens, feed.subject)
+        self._calls.run([FeedRequest(feed) for feed in feeds])
+
+    def logits(self, source: TextOrTokens) -> Floats:
+        tokens = self._inputs.prompt_tokens(source)
+        self._inputs.check(tokens)
+        logits = np.empty((len(tokens), self._inputs.info.vocabulary_size), np.float32)
+
+        def receive(position: int, rows: Floats) -> None:
+            logits[position : position + len(rows)] = rows
+
+        self.run([Feed(tokens, len(tokens), receive, cache=False)])
+        return logits
+
+    def checked_texts(self, texts: str | Iterable[T]) -> str | list[T]:
+        """One text, or a list of several, none of which is far too long."""
+        if isinstance(texts, Mapping):
+            raise TypeError("Expected a str or a list of texts, not a dict.")
+        checked = texts if isinstance(texts, str) else list(texts)
+        for subject, text in named(checked):
+            self._inputs.refuse_far_too_long([text], subject)
+        return checked
 
 
 class FeedRequest(Request):

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Floats
-from pyengine.runtime.blueprint import check_count
 from pyengine.runtime.feed import Feed, named
+from pyengine.runtime.loading.settings import check_count
 from pyengine.tasks.scoring import Run, Text, tokens_of
 from pyengine.text.tokenizer import Tokenizer
 

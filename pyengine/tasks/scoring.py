@@ -4,11 +4,11 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import cast
 
 import numpy as np
 
 from pyengine.native.graph import Floats
+from pyengine.runtime.calls.inputs import token_ids
 from pyengine.runtime.feed import Feed
 from pyengine.sampling.logprobs import log_total
 from pyengine.text.tokenizer import Tokenizer
@@ -37,12 +37,7 @@ def tokens_of(tokenizer: Tokenizer, text: Text, *, add_special: bool = True) -> 
     """Ids are taken as they are. In a string, the spelling of a control token is only text."""
     if isinstance(text, str):
         return tokenizer.encode(text, add_special=add_special, parse_special=False)
-    if isinstance(text, bytes) or not isinstance(text, Sequence | np.ndarray):
-        raise TypeError(f"a text must be a str or a list of token ids, not {type(text).__name__}")
-    try:
-        return list(map(operator.index, cast(Sequence[int], text)))
-    except TypeError:
-        raise TypeError(f"a text must be a str or a list of token ids, not {text!r:.60}") from None
+    return token_ids(text)
 
 
 def score(

@@ -4,7 +4,7 @@ from support import real
 from support.runtime import in_child, load, pool_of, random_tokens
 
 import pyengine
-from pyengine.runtime.memory import parse_limit
+from pyengine.runtime.loading.memory import parse_limit
 
 
 @pytest.mark.parametrize(

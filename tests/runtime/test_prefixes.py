@@ -1,7 +1,7 @@
 import pytest
 from support.runtime import EXACT, afresh, held, load, outcome, random_tokens, record_steps
 
-from pyengine.runtime import loading
+from pyengine.runtime.loading import start
 
 
 def say(role, text):
@@ -68,7 +68,7 @@ def test_cache_false_neither_reuses_nor_keeps(model):
 def test_the_latest_prompt_is_kept_and_others_within_the_budget(folders, monkeypatch, pages, kept):
     with load(folders()) as model:
         page_bytes = model._calls.scheduler.runner.layout.page_bytes
-    monkeypatch.setattr(loading, "PREFIX_BUDGET", pages * page_bytes)
+    monkeypatch.setattr(start, "PREFIX_BUDGET", pages * page_bytes)
     prompts = [[first, *random_tokens(99)] for first in (10, 11, 12)]
     with load(folders()) as model:
         for prompt in prompts:

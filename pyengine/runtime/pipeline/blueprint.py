@@ -16,9 +16,10 @@ from mpi4py import MPI
 from pyengine.checkpoints import Checkpoint, Source, Tensor
 from pyengine.errors import Error
 from pyengine.native import Plan, StateLayout
-from pyengine.runtime.blueprint import Blueprint
 from pyengine.runtime.info import MemoryEstimate, ModelInfo, StageInfo
-from pyengine.runtime.memory import estimate
+from pyengine.runtime.loading.blueprint import Blueprint
+from pyengine.runtime.loading.memory import estimate
+from pyengine.runtime.loading.settings import LoadSettings
 from pyengine.runtime.pipeline.cuts import cut
 from pyengine.runtime.pipeline.ring import Ring
 from pyengine.runtime.pipeline.scheduler import PipelineScheduler
@@ -26,22 +27,22 @@ from pyengine.runtime.pipeline.stages import LastStage, serve_stage
 from pyengine.runtime.state import state_bytes
 from pyengine.version import __version__
 
+RANK_TIMEOUT = 30  # seconds
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file; to read it all would take minutes on a board
 
 
 def open_on_ranks(
-    comm: MPI.Intracomm,
-    split: Sequence[float] | None,
-    timeout: float,
-    files: ExitStack,
-    source: Source | Checkpoint,
-    **settings: Any,
+    comm: MPI.Intracomm, files: ExitStack, source: Source | Checkpoint, settings: LoadSettings
 ) -> Blueprint:
     """Returns on rank 0. The others serve their stages until `files` is closed there, and exit."""
+    if settings.get("cache_dir") is not None:
+        raise ValueError("cache_dir cannot be used with a model that is split over ranks")
+    if (timeout := settings.get("rank_timeout")) is None:
+        timeout = RANK_TIMEOUT
     if not 0 < timeout < math.inf:
         raise ValueError(f"rank_timeout must be a positive number of seconds, not {timeout}")
     ring = files.enter_context(closing(Ring(comm, timeout)))
-    blueprint = SplitBlueprint(ring, split, files, source, **settings)
+    blueprint = SplitBlueprint(ring, files, source, settings)
     if ring.rank:
         blueprint.serve()
         raise SystemExit(0)
@@ -54,25 +55,20 @@ class SplitBlueprint(Blueprint):
     scheduler_type = PipelineScheduler
 
     def __init__(
-        self,
-        ring: Ring,
-        split: Sequence[float] | None,
-        files: ExitStack,
-        source: Source | Checkpoint,
-        **settings: Any,
+        self, ring: Ring, files: ExitStack, source: Source | Checkpoint, settings: LoadSettings
     ) -> None:
         self._ring = ring
         host = MPI.Get_processor_name()
         try:
-            super().__init__(files, source, **settings)
-            self._share_out(_checked(split, ring.size))
+            super().__init__(files, source, settings)
+            self._share_out(_checked(settings.get("split"), ring.size))
             report: dict[str, Any] = {"facts": self._facts()}
         except Exception as error:
             report = {"problem": str(error)}
         reports = ring.gather(report | {"host": host})
         _require_agreement(reports)
         self._hosts = [each["host"] for each in reports]
-        if settings["threads"] is None:
+        if settings.get("threads") is None:
             self.threads = max(1, self.threads // self._hosts.count(host))
 
     def serve(self) -> None:

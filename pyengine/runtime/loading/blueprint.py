@@ -5,26 +5,22 @@ from __future__ import annotations
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Literal, TypeAlias, get_args
 
 from pyengine import native
-from pyengine.architectures import LoraSource, Network, describe
+from pyengine.architectures import Network, describe
 from pyengine.checkpoints import Checkpoint, Source, Tensor, as_language_model, open_checkpoint
 from pyengine.native import Plan
 from pyengine.native.paging import PagingIn
 from pyengine.native.threads import default_threads
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
-from pyengine.runtime.memory import estimate
+from pyengine.runtime.loading.memory import estimate
+from pyengine.runtime.loading.settings import LoadSettings
 from pyengine.runtime.runner import Runner
 from pyengine.runtime.scheduler import Scheduler
 from pyengine.version import __version__
 
-KvType: TypeAlias = Literal["F16", "Q8_0"]
-
-MOST_THREADS = 256
 _SAMPLE_BYTES = 1024
 _NO_OPENMP = (
     "This build has no OpenMP, so it runs on one thread. Install a wheel, or build with a "
@@ -38,34 +34,24 @@ class Blueprint:
     scheduler_type = Scheduler
 
     def __init__(
-        self,
-        files: ExitStack,
-        source: Source | Checkpoint,
-        *,
-        file: str | None = None,
-        revision: str | None = None,
-        context_length: int | None = None,
-        threads: int | None = None,
-        quantize: str | None = None,
-        kv_type: KvType = "F16",
-        lora: LoraSource | None = None,
-        overrides: Mapping[str, object] | None = None,
+        self, files: ExitStack, source: Source | Checkpoint, settings: LoadSettings
     ) -> None:
-        check_count("context_length", context_length, 2**31 - 1)
-        check_count("threads", threads, MOST_THREADS)
-        if kv_type not in get_args(KvType):
-            raise ValueError(f"kv_type must be 'F16' or 'Q8_0', not {kv_type!r}")
+        file = settings.get("file")
+        revision = settings.get("revision")
+        quantize = settings.get("quantize")
         if not isinstance(source, Checkpoint):
             source = files.enter_context(open_checkpoint(source, file=file, revision=revision))
         elif file is not None or revision is not None:
             raise ValueError("file and revision choose what to open, and this checkpoint is open")
         self._source = source  # under its own names, by which it knows its replaced tensors
         self.checkpoint = as_language_model(source)
-        self.threads = (threads or default_threads()) if native.HAS_OPENMP else 1
-        self.kv_type = kv_type
+        self.threads = (settings.get("threads") or default_threads()) if native.HAS_OPENMP else 1
+        self.kv_type = settings.get("kv_type") or "F16"
         self._quantize = quantize
-        self._stored = describe(self.checkpoint, overrides=overrides, lora=lora)
-        self.context_length = context_length or self._stored.context_length
+        self._stored = describe(
+            self.checkpoint, overrides=settings.get("overrides"), lora=settings.get("lora")
+        )
+        self.context_length = settings.get("context_length") or self._stored.context_length
         self._adopt(self._stored if quantize is None else _as_if_quantized(self._stored, quantize))
 
     def memory(self, context_length: int) -> MemoryEstimate:
@@ -141,12 +127,3 @@ def _as_if_quantized(network: Network, quantize: str) -> Network:
     types = matrix_types(network, recipe_named(quantize))
     planned = {name: Recoding(network.tensors[name], dtype).result for name, dtype in types.items()}
     return network.with_tensors(planned)
-
-
-def check_count(name: str, value: int | None, most: int) -> None:
-    if value is None:
-        return
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {value}")

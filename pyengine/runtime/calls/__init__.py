@@ -1,0 +1,1 @@
+"""The caller's side of a call: checking its arguments, and waiting for its results."""
