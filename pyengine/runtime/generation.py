@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from pyengine.runtime.prefixes import needs_snapshots
 from pyengine.runtime.reply import FinishReason, Reply, Timings, Usage, merged
 from pyengine.runtime.request import Request, Signal
+from pyengine.runtime.runner import MOST_LOGIT_ROWS
+from pyengine.runtime.speculation import MOST_DRAFTED
+from pyengine.sampling.chooser import Chooser
 
 if TYPE_CHECKING:
     from pyengine.native import Segment
@@ -17,10 +22,14 @@ if TYPE_CHECKING:
     from pyengine.runtime.state import State
     from pyengine.runtime.transcript import Transcript
     from pyengine.sampling import Constraint, Options, Sampler
+    from pyengine.sampling.trials import Choice
 
 
 class Generation(Request):
-    """Samples from each row of logits that it receives, until the reply ends."""
+    """Chooses from each row of logits that it receives, until the reply ends.
+
+    Its `tokens` are the prompt, the reply, and any that a constrained reply has on trial.
+    """
 
     def __init__(
         self,
@@ -34,20 +43,23 @@ class Generation(Request):
     ) -> None:
         """`room` is how many tokens the context has left."""
         super().__init__(prompt, len(prompt) - 1, options["cache"])
+        self.cache_scope = options["cache_scope"]
         self.transcript = transcript
         self.progress = Signal()
         self.dropped_messages = 0
         self.called_at = self._started_at = self._first_at = self._last_at = perf_counter()
-        self._options = options
-        self._sampler = sampler
-        self._constraint = constraint
-        self._speculator = speculator
         self._most = room if options["max_tokens"] is None else min(room, options["max_tokens"])
+        self._has_logprobs = options["logprobs"] is not None
+        logprob = transcript.logprob if self._has_logprobs else None
+        self._chooser = Chooser(sampler, constraint, self._most, logprob)
+        self._grammar = constraint.grammar if constraint else None
+        self._speculator = speculator
         self._end_tokens = frozenset() if options["ignore_eos"] else transcript.end_tokens
         self._prompt_tokens = len(prompt)
-        self._reply: list[int] = []
+        self._reply = self._chooser.reply
         self._cached_tokens: int | None = None
         self._chosen = self._drafted = self._accepted = 0
+        self._is_guessing = False  # the present step's extra tokens are the speculator's
         self._finish_reason: FinishReason = "cancelled"
         if self._most == 0:
             self._finish("length")
@@ -58,25 +70,42 @@ class Generation(Request):
             self._started_at = self._first_at = self._last_at = perf_counter()
 
     def draft(self, rows: int) -> Sequence[int]:
-        if self._speculator is None:
-            return ()
-        return self._speculator.draft(self.tokens, rows, self._most - len(self._reply) - 1)
+        room = self._prompt_tokens + self._most - len(self.tokens) - 1
+        forced = self._chooser.forced_on_trial()
+        self._is_guessing = not forced
+        if forced:
+            return forced[: min(room, MOST_DRAFTED, MOST_LOGIT_ROWS - rows)]
+        return self._speculator.draft(self.tokens, rows, room) if self._speculator else ()
 
     def receive(self, state: State, segment: Segment, rows: Floats) -> None:
         """Row i follows the last known token and i guesses, and counts if those were right."""
-        fed, start, known = segment.tokens[-len(rows) :], self.next_wanted, self._chosen
-        right = 0
-        for logits, token in zip(rows, fed, strict=True):
-            if self.complete or token != self.tokens[start + right]:
+        is_first = self.next_wanted < self._prompt_tokens
+        start = length = self.next_wanted  # of the tokens whose state is right
+        unchanged = None
+        opens_trial = False
+        for logits, token in zip(rows, segment.tokens[-len(rows) :], strict=True):
+            if self.complete or length == len(self.tokens) or token != self.tokens[length]:
                 break
-            if start + right == self.next_wanted:  # else a grammar has forced the next token
-                self._choose(logits)
-            right += 1
-        state.rewind(start + right)
-        self._drafted += len(rows) - 1
-        self._accepted += right - 1
+            length += 1
+            if length < len(self.tokens):  # a grammar has forced the next token
+                continue
+            was_on_trial = self._chooser.is_on_trial
+            unchanged = self._choose(logits)
+            opens_trial = self._chooser.is_on_trial and not was_on_trial
+            if unchanged < length or (opens_trial and needs_snapshots(state.layout)):
+                break
+        state.rewind(length)
+        if unchanged is not None and unchanged < length:
+            self._go_back(state, unchanged)
+        if opens_trial:
+            state.bookmark()
+        elif not self._chooser.is_on_trial:
+            state.drop_bookmark()
+        if self._is_guessing:
+            self._drafted += len(rows) - 1
+            self._accepted += length - start - 1
         self._last_at = perf_counter()
-        if not known:
+        if is_first:
             self._first_at = self._last_at
         self.progress.send()
 
@@ -84,20 +113,25 @@ class Generation(Request):
         speculator, self._speculator = self._speculator, None
         if speculator and not error:
             speculator.finish(self.tokens)
+        self._chooser.close()
         super().end(error)
         self.progress.send()
 
     @property
     def usage(self) -> Usage:
-        cached, thought = self._cached_tokens or 0, self.transcript.reasoning_tokens
-        return Usage(self._prompt_tokens, cached, len(self._reply), thought)
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens or 0,
+            completion_tokens=len(self._reply),
+            reasoning_tokens=self.transcript.reasoning_tokens,
+        )
 
     def reply(self) -> Reply:
         """For the caller's thread, once the request has ended: parsing may run its validators."""
-        whole, reason = merged(self.transcript.deltas), self._finish_reason
+        whole = merged(self.transcript.deltas)
+        reason = self._finish_reason
         if whole.tool_calls and reason == "stop":
             reason = "tool_calls"
-        constraint = self._constraint if reason == "stop" else None
         return Reply(
             text=whole.text,
             tokens=self._reply,
@@ -106,47 +140,55 @@ class Generation(Request):
             timings=self._timings(),
             reasoning=whole.reasoning or None,
             tool_calls=list(whole.tool_calls),
-            logprobs=None if self._options["logprobs"] is None else list(whole.logprobs),
-            parsed=constraint.parse(whole.text) if constraint else None,
+            logprobs=list(whole.logprobs) if self._has_logprobs else None,
+            parsed=self._grammar.parse(whole.text) if self._grammar and reason == "stop" else None,
             dropped_messages=self.dropped_messages,
         )
 
-    def _choose(self, logits: Floats) -> None:
-        constraint = self._constraint
-        mask = constraint.mask() if constraint else None
-        self._add(self._sampler.sample(logits, self._reply, mask), logits)
-        # Forced tokens need no logits, so the next step takes them all at once.
-        if constraint and not self.complete and self._options["logprobs"] is None:
-            for token in constraint.forced():
-                # A banned one is left to the sampler, which says that no token remains.
-                if self.complete or self._options["logit_bias"].get(token) == -math.inf:
-                    break
-                self._add(token, None)
+    def _choose(self, logits: Floats) -> int:
+        """Bring `tokens` up to date with a row. Returns how many of them can keep their state."""
+        known = len(self._reply)
+        settled = self._prompt_tokens + known
+        before = self.tokens[settled:]
+        self._add(self._chooser.choose(logits))
+        if not self.complete:  # forced tokens need no logits, so the next step takes them at once
+            self._add(self._chooser.forced())
+        self.tokens[settled:] = after = self._reply[known:] + self._chooser.held
+        self.next_wanted = len(self.tokens) - 1
+        if not before:
+            return settled
+        unchanged = settled + sum(takewhile(bool, map(operator.eq, before, after)))
+        return unchanged if self.complete else min(unchanged, self.next_wanted)
 
-    def _add(self, token: int, logits: Floats | None) -> None:
-        self._chosen += 1
-        if token in self._end_tokens:
-            self._finish("stop")
-            return
-        self._reply.append(token)
-        self.tokens.append(token)
-        self.next_wanted += 1
-        self.transcript.push(token, logits)
-        if constraint := self._constraint:
-            constraint.advance(token)
-        if self.transcript.stopped or (constraint and constraint.finished):
-            self._finish("stop")
-        elif len(self._reply) == self._most:
-            self._finish("length")
+    def _go_back(self, state: State, length: int) -> None:
+        state.truncate(length)
+        if self._speculator:
+            self._speculator.rewind(length)
+
+    def _add(self, choices: list[Choice]) -> None:
+        for token, logprob in choices:
+            self._chosen += 1
+            if token in self._end_tokens:
+                self._finish("stop")
+                return
+            self._chooser.add(token)
+            self.transcript.push(token, logprob)
+            if self.transcript.stopped or self._chooser.finished:
+                self._finish("stop")
+                return
+            if len(self._reply) == self._most:
+                self._finish("length")
+                return
 
     def _finish(self, reason: FinishReason) -> None:
-        self.transcript.finish()
+        self.transcript.finish(self._grammar.check_call if self._grammar else None)
         self._finish_reason = "stop" if self.transcript.stopped else reason
         self.complete = True
 
     def _timings(self) -> Timings:
         computed = self._prompt_tokens - self.usage.cached_tokens
-        prefill, decode = self._first_at - self._started_at, self._last_at - self._first_at
+        prefill = self._first_at - self._started_at
+        decode = self._last_at - self._first_at
         return Timings(
             first_token_seconds=self._first_at - self.called_at,
             prefill_seconds=prefill,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pyengine.native.graph import Floats
@@ -11,7 +11,7 @@ from pyengine.sampling import Logprob, Options, token_logprob
 from pyengine.text import Prompt, ReplyText, Tokenizer
 
 if TYPE_CHECKING:
-    from pyengine.text.tools import ToolUse
+    from pyengine.text.tools import ToolCall, ToolUse
 
 
 class Transcript:
@@ -30,35 +30,36 @@ class Transcript:
         self._text = ReplyText(tokenizer, prompt, stop=options["stop"], keep=markers)
         self._silent = self.end_tokens - self._text.awaited  # these come only with ignore_eos
         self._parser = tools.parser() if tools else None
-        self._calls_told = 0
 
     @property
     def stopped(self) -> bool:
         return self._text.stopped
 
-    def push(self, token: int, logits: Floats | None) -> None:
-        """`logits` are those that the token was chosen from, and may be None without logprobs."""
+    def logprob(self, logits: Floats, token: int) -> Logprob:
+        return token_logprob(logits, token, self._alternatives or 0, self._token_bytes)
+
+    def push(self, token: int, logprob: Logprob | None) -> None:
         reasoning, text = ("", "") if token in self._silent else self._text.push(token)
         self.reasoning_tokens += self._text.thinking
         if self._parser and text:
             text = self._parser.push(text)
-        logprobs: tuple[Logprob, ...] = ()
-        if self._alternatives is not None and logits is not None:
-            logprobs = (token_logprob(logits, token, self._alternatives, self._token_bytes),)
-        self._tell(text, reasoning, logprobs)
+        self._tell(Delta(text, reasoning, logprobs=(logprob,) if logprob else ()))
 
-    def finish(self) -> None:
-        """Release what was held back."""
+    def finish(self, check_call: Callable[[ToolCall], None] | None) -> None:
+        """Release what was held back. No call is told unless all pass their check."""
         reasoning, text = self._text.finish()
+        calls: tuple[ToolCall, ...] = ()
         if self._parser:
             text = self._parser.push(text) + self._parser.finish()
-        self._tell(text, reasoning)
+            calls = tuple(self._parser.calls)
+        if check_call:
+            for call in calls:
+                check_call(call)
+        self._tell(Delta(text, reasoning, calls))
 
-    def _tell(self, text: str, reasoning: str, logprobs: tuple[Logprob, ...] = ()) -> None:
-        calls = tuple(self._parser.calls[self._calls_told :]) if self._parser else ()
-        self._calls_told += len(calls)
-        if text or reasoning or calls or logprobs:
-            self.deltas.append(Delta(text, reasoning, calls, logprobs))
+    def _tell(self, delta: Delta) -> None:
+        if any(delta):
+            self.deltas.append(delta)
 
     def _token_bytes(self, token: int) -> bytes:
         """A model may have more rows of logits than its tokenizer has tokens."""

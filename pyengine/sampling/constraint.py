@@ -1,57 +1,116 @@
 """Keeping a reply within a grammar, token by token, through llguidance."""
 
-import json
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
+
+import math
+import threading
+from copy import copy
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyengine.errors import Error
 from pyengine.native.graph import Floats
 from pyengine.sampling.continuation import encode_continuation
+from pyengine.sampling.logprobs import likeliest
+from pyengine.sampling.values import Endings, Place, read
 from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+    from pyengine.sampling.reply_grammar import ReplyGrammar
     from pyengine.text.tools import ToolUse
 
 # What to add to eight logits, for each byte of llguidance's bit mask.
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _PENALTIES = np.where(_BITS, np.float32(0), np.float32(-np.inf))
+_WISHES = 8  # how many of the model's likeliest tokens are asked whether they end a value
+
+
+class Mask(NamedTuple):
+    biases: Floats  # to add to the logits: -inf where a token may not come next
+    allowed: int  # how many tokens may
+
+
+class _Index(NamedTuple):
+    """What is worked out once from a vocabulary."""
+
+    trie: LLTokenizer
+    spellings: list[bytes]
+    end_tokens: list[int]
+    endings: Endings
 
 
 class Constraint:
     """The state of one reply within its grammar."""
 
-    def __init__(
-        self, matcher: "LLMatcher", ends: list[int], size: int, parse: Callable[[str], Any]
-    ) -> None:
-        self._matcher, self._ends, self._size = matcher, np.array(ends, np.intp), size
-        self.parse = parse  # the value of a finished reply's text; None without a schema
+    def __init__(self, grammar: ReplyGrammar, matcher: LLMatcher, index: _Index) -> None:
+        self.grammar = grammar
+        self.end_tokens = index.end_tokens
+        self.place = Place.WHOLE if grammar.one_value else Place.BETWEEN
+        self._matcher = matcher
+        self._index = index
+
+    def parse(self, text: str) -> Any:
+        """The value of a finished reply's text; None without a schema."""
+        return self.grammar.parse(text)
 
     def mask(self) -> Floats:
         """What to add to the logits: 0 where a token may come next, and -inf elsewhere."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        mask = _PENALTIES.take(bits, axis=0).reshape(-1)
-        mask[self._ends] = mask[self._size]
-        return mask[: self._size]
+        return self._mask().biases
+
+    def mask_for(self, logits: Floats) -> Mask:
+        """The mask, with the probability of each invalid ending given to the valid one like it."""
+        mask = self._mask()
+        biases = mask.biases
+        for wish in likeliest(logits, min(_WISHES, len(logits))).tolist():
+            if biases.item(wish) > -math.inf:
+                continue
+            if alike := self._index.endings.alike(wish, self.place):
+                _credit(biases, logits, logits.item(wish), np.array(alike))
+        return mask
 
     def advance(self, token: int) -> None:
         """Take in a token of the reply. It must be allowed, and not an end token."""
         self._matcher.consume_token(token)
         self._check()
+        self.place = read(self.place, self.spelling(token)).place
+
+    def ends_value(self, token: int) -> bool:
+        """Whether the value under way is over once `token` has come."""
+        return token in self.end_tokens or read(self.place, self.spelling(token)).ended
+
+    def spelling(self, token: int) -> bytes:
+        return self._index.spellings[token]
 
     def forced(self) -> list[int]:
         """The tokens that must come next. `mask` would allow only them, one after another."""
         return self._matcher.compute_ff_tokens()
 
     @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
     def finished(self) -> bool:
         """Whether nothing but an end token can follow."""
         return self._matcher.is_stopped()
+
+    def copy(self) -> Self:
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def _mask(self) -> Mask:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        biases = _PENALTIES.take(bits, axis=0).reshape(-1)
+        size = len(self._index.spellings) - 1  # the last is llguidance's own end token
+        biases[self.end_tokens] = biases[size]
+        return Mask(biases[:size], int(np.bitwise_count(bits).sum()))
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -59,42 +118,55 @@ class Constraint:
             raise Error(f"the reply cannot go on within its schema; simplify it ({cause:.200})")
 
 
+def _credit(biases: Floats, logits: Floats, logit: float, candidates: NDArray[np.intp]) -> None:
+    """Add the probability of `logit` to the likeliest of the candidates that the mask allows."""
+    scores = logits[candidates] + biases[candidates]
+    best = scores.argmax()
+    if scores[best] > -math.inf:
+        biases[candidates[best]] += np.logaddexp(scores[best], logit) - scores[best]
+
+
 class Grammars:
     """Makes the constraints of one model. It costs nothing until the first is asked for."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
-        self._tokenizer, self._size = tokenizer, vocabulary_size
-        self._ends = [token for token in tokenizer.end_tokens if token < vocabulary_size]
-        self._trie: LLTokenizer | None = None
+        self._tokenizer = tokenizer
+        self._size = vocabulary_size
+        self._index: _Index | None = None
+        self._indexing = threading.Lock()
 
     def constraint(
-        self, schema: Any, tools: "ToolUse | None" = None, reasoning: Reasoning | None = None
+        self, schema: Any, tools: ToolUse | None = None, reasoning: Reasoning | None = None
     ) -> Constraint | None:
         """None if the reply is free. Raises ValueError for what cannot be enforced."""
-        if tools is not None and not tools.tools:
-            tools = None
-        if schema is None and tools is None:
+        if schema is None and not (tools and tools.tools):
             return None
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+        from llguidance import LLMatcher, LLParserLimits
 
-        from pyengine.sampling.lark import Rules, refusal
-        from pyengine.sampling.reply_grammar import reply_rule
-        from pyengine.sampling.schemas import form_of
+        from pyengine.sampling.lark import refusal
+        from pyengine.sampling.reply_grammar import compile_reply
 
-        form = None if schema is None else form_of(schema)
-        rules = Rules(self._tokenizer)
-        start = reply_rule(rules, form is not None, tools, reasoning)
-        grammars = [{"lark_grammar": rules.lark(start)}]
-        if form is not None:
-            grammars.append({"name": "answer", "lark_grammar": form.lark})
-        if self._trie is None:
-            self._trie = LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._size)))
+        grammar = compile_reply(self._tokenizer, schema, tools, reasoning)
+        if grammar is None:
+            return None
+        index = self._indexed()
         limits = LLParserLimits(verbose_errors=False)
-        grammar = json.dumps({"grammars": grammars})
-        matcher = LLMatcher(self._trie, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(index.trie, grammar.text, log_level=0, limits=limits)
         if matcher.is_error():
             raise refusal(matcher.get_error())
-        return Constraint(matcher, self._ends, self._size, form.parse if form else lambda _: None)
+        return Constraint(grammar, matcher, index)
+
+    def _indexed(self) -> _Index:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._indexing:  # it is large, so threads must not each build one
+            if self._index is None:
+                vocabulary = _Vocabulary(self._tokenizer, self._size)
+                trie = LLTokenizer(TokenizerWrapper(vocabulary))
+                ends = sorted(token for token in self._tokenizer.end_tokens if token < self._size)
+                endings = Endings(vocabulary.tokens[: self._size], ends)
+                self._index = _Index(trie, vocabulary.tokens, ends, endings)
+            return self._index
 
 
 class _Vocabulary:
@@ -111,7 +183,8 @@ class _Vocabulary:
         structural = {*tokenizer.controls.ids.values(), *tokenizer.end_tokens}
         self.special_token_ids = [t for t in known if t in structural or tokenizer.is_control(t)]
         self.special_token_ids += range(len(known), size + 1)
-        self.eos_token_id, self.bos_token_id = size, None
+        self.eos_token_id = size
+        self.bos_token_id = None
 
     def __call__(self, text: bytes) -> list[int]:
         return encode_continuation(self._tokenizer, text.decode())

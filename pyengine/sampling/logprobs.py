@@ -14,7 +14,7 @@ _MOST_IN_A_HEAP = 256
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, so fetch it again"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
     """A token's natural log-probability, and those of the likeliest tokens, best first."""
 

@@ -59,13 +59,22 @@ class Sampler:
         self._greedy = options["temperature"] < _GREEDY_BELOW or self._top_k == 1
         self._repeats = options["repeat_penalty"] != 1 and options["repeat_last_n"] != 0
         self._counts = bool(options["presence_penalty"] or options["frequency_penalty"])
+        self._adjusts = bool(self._repeats or self._counts or biases)
+
+    @property
+    def spread(self) -> float:
+        """The temperature, or 0 if the likeliest token is always taken."""
+        return 0.0 if self._greedy else self._options["temperature"]
+
+    def bias(self, token: int) -> float:
+        return self._options["logit_bias"].get(token, 0.0)
 
     def sample(self, logits: Floats, reply: Sequence[int], mask: Floats | None = None) -> int:
         """The token that follows the prompt and `reply`. `mask` is a constraint's."""
         if mask is not None:
             logits = logits + mask
         position = len(self._prompt) + len(reply)
-        if not (self._repeats or self._counts or len(self._biased)):
+        if not self._adjusts:
             return self._choose(logits, position)
         generated = np.array(reply, np.intp)
         recent = self._recent(generated)
@@ -78,6 +87,19 @@ class Sampler:
             return self._choose(logits, position)
         finally:
             logits[touched] = original
+
+    def adjusted(self, logits: Floats, reply: Sequence[int]) -> Floats:
+        """The logits with the biases and penalties that `sample` would apply."""
+        if not self._adjusts:
+            return logits
+        generated = np.array(reply, np.intp)
+        logits = logits.copy()
+        self._adjust(logits, self._recent(generated), generated)
+        return logits
+
+    def pick(self, scores: Sequence[float], reply: Sequence[int]) -> int:
+        """The index of one of some log-probabilities, drawn as the next token would be."""
+        return self._choose(np.array(scores, np.float32), len(self._prompt) + len(reply))
 
     def _recent(self, generated: NDArray[np.intp]) -> NDArray[np.intp]:
         if not self._repeats:
@@ -99,7 +121,8 @@ class Sampler:
             np.subtract.at(logits, generated, np.float32(options["frequency_penalty"]))
 
     def _choose(self, logits: Floats, position: int) -> int:
-        tokens = likeliest(logits, 1 if self._greedy else self._top_k or _FEW)
+        count = 1 if self._greedy else self._top_k or _FEW
+        tokens = likeliest(logits, min(count, len(logits)))
         best = logits.item(tokens.item(0))
         if best == -math.inf:
             raise Error(

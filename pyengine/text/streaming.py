@@ -86,12 +86,13 @@ class ReasoningSplitter:
     The markers, and the white space on either side of them, belong to neither.
     """
 
-    def __init__(self, markers: Reasoning) -> None:
+    def __init__(self, markers: Reasoning, *, continues: bool = False) -> None:
+        """`continues`: the reply goes on from words that the caller gave."""
         self._opener = markers.opener
         self._closer = StopStrings(markers.closer)
         self._undecided = not markers.opened
         self._held = ""  # a possible opener, or white space that may be the reasoning's last
-        self._after_marker = markers.opened
+        self._after_marker = markers.opened and not continues
         self.thinking = markers.opened
 
     def push(self, text: str) -> Piece:
@@ -154,10 +155,11 @@ class ReplyText:
         spellings = [tokenizer.vocabulary.tokens[token] for token in self.awaited]
         shown = [*keep, *spellings, *(markers.tokens if markers else ())]
         self._decoder = Decoder(tokenizer, keep=shown)
-        self._splitter = ReasoningSplitter(markers) if markers else None
+        continues = prompt is None or bool(prompt.started)
+        self._splitter = ReasoningSplitter(markers, continues=continues) if markers else None
         self._stops = StopStrings(stops)
         # The space that SentencePiece puts before a message's first word is not part of it.
-        self._drop_space = prompt is not None and tokenizer.vocabulary.splitting.adds_space
+        self._drop_space = not continues and tokenizer.vocabulary.splitting.adds_space
 
     @property
     def stopped(self) -> bool:

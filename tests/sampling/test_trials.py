@@ -1,0 +1,157 @@
+"""A constraint must not change what the model meant. The model here is a table of texts."""
+
+import datetime
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support.grammars import TEMPLATES, VOCABULARY_SIZE, tool_tokenizer
+
+from pyengine.sampling import Grammars, Sampler, resolve_options
+from pyengine.sampling.chooser import Chooser
+from pyengine.sampling.trials import MOST_HELD, MOST_STEPS
+from pyengine.text import ChatTemplate
+from pyengine.text.tools import ToolUse
+
+
+@dataclass
+class Payment:
+    date: datetime.date
+
+
+@dataclass
+class Count:
+    count: int
+
+
+@dataclass
+class Name:
+    name: str
+
+
+def set_timer(minutes: int) -> None:
+    """Start a timer."""
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return tool_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+class Writer:
+    """Gives each of its texts the stated probability, and any other a trace."""
+
+    def __init__(self, tokenizer, texts):
+        self.tokenizer = tokenizer
+        self.texts = texts
+        self.rows = 0
+
+    def logits(self, tokens):
+        self.rows += 1
+        written = self.tokenizer.decode(tokens, special=True)
+        chances = np.full(VOCABULARY_SIZE, 1e-9)
+        for text, chance in self.texts.items():
+            if text.startswith(written):
+                rest = self.tokenizer.encode(text[len(written) :], add_special=False)
+                chances[rest[0] if rest else self.tokenizer.eos] += chance
+        return np.log(chances).astype(np.float32)
+
+    def reply(self, schema=None, tools=None, most=200, **given):
+        options = resolve_options({"temperature": 0} | given)
+        constraint = Grammars(self.tokenizer, VOCABULARY_SIZE).constraint(schema, tools)
+        chooser = Chooser(Sampler(options, [0], VOCABULARY_SIZE), constraint, most, None)
+        while not chooser.finished and len(chooser.reply) < most:
+            choices = chooser.forced() or chooser.choose(self.logits(chooser.reply + chooser.held))
+            for token, _ in choices:
+                if token in self.tokenizer.end_tokens:
+                    return self.tokenizer.decode(chooser.reply, special=True)
+                chooser.add(token)
+        return self.tokenizer.decode(chooser.reply, special=True)
+
+
+DATES = {
+    '{"date": "3 March 2024"}': 0.9,
+    '{"date": "2024-03-03"}': 0.06,
+    '{"date": "2024-03-04"}': 0.001,
+    '{"date": "1999-01-01"}': 0.0001,
+}
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_value_is_the_likeliest_as_a_whole(tokenizer, temperature):
+    for seed in range(5):
+        reply = Writer(tokenizer, DATES).reply(Payment, temperature=temperature, seed=seed)
+        assert reply == '{"date": "2024-03-03"}'
+
+
+def test_a_choice_does_not_win_by_the_start_of_a_sentence(tokenizer):
+    writer = Writer(tokenizer, {"The answer is Paris.": 0.8, "Paris.": 0.19, "The Hague": 0.01})
+    assert writer.reply(["The Hague", "Paris"]) == "Paris"
+
+
+def test_a_pattern_takes_the_likeliest_match(tokenizer):
+    writer = Writer(tokenizer, {"1. It is 75001": 0.7, "75001": 0.2, "10000": 0.1})
+    assert writer.reply(re.compile(r"\d{5}")) == "75001"
+
+
+def test_values_that_are_about_as_likely_are_all_drawn(tokenizer):
+    texts = {"1. Any": 0.9, "22": 0.05, "33": 0.05}
+    draws = Counter(
+        Writer(tokenizer, texts).reply(re.compile(r"\d\d"), temperature=1, seed=seed)
+        for seed in range(40)
+    )
+    assert draws.keys() == {"22", "33"}
+    assert min(draws.values()) >= 10
+
+
+def test_a_search_honours_a_ban(tokenizer):
+    [two] = tokenizer.encode("2", add_special=False)
+    reply = Writer(tokenizer, DATES).reply(Payment, logit_bias={two: -np.inf})
+    assert reply == '{"date": "1999-01-01"}'
+
+
+def test_a_number_ends_where_the_model_would_go_on_to_another_key(tokenizer):
+    writer = Writer(tokenizer, {'{"count": 12, "unit": "kg"}': 0.99, '{"count": 120}': 0.01})
+    assert writer.reply(Count) == '{"count": 12}'
+
+
+def test_a_string_ends_where_the_model_would_go_on_to_another_key(tokenizer):
+    writer = Writer(tokenizer, {'{"name": "Ann", "age": 3}': 0.99, '{"name": "Ann, 3"}': 0.01})
+    assert writer.reply(Name) == '{"name": "Ann"}'
+
+
+def test_where_the_mask_does_not_bite_no_row_is_read_twice(tokenizer):
+    writer = Writer(tokenizer, {'{"date": "2024-03-03"}': 0.6, '{"date": "1999-01-01"}': 0.4})
+    assert writer.reply(Payment) == '{"date": "2024-03-03"}'
+    assert writer.rows == len("2024-03-03") + 1
+
+
+def test_a_search_is_bounded(tokenizer):
+    writer = Writer(tokenizer, {})  # every token is as likely as any other
+    datetime.date.fromisoformat(json.loads(writer.reply(Payment))["date"])
+    assert MOST_STEPS < writer.rows <= MOST_STEPS + 2 * MOST_HELD
+
+
+def test_a_trial_stays_within_max_tokens(tokenizer):
+    reply = Writer(tokenizer, {"1234567890": 1}).reply(re.compile(r"\d{10}"), most=4)
+    assert reply == "1234"
+
+
+CALLS = {
+    "hermes": '<tool_call>\n{"name": "set_timer", "arguments": {"minutes": 10}}\n</tool_call>',
+    "ministral": '[TOOL_CALLS]set_timer[ARGS]{"minutes": 10}',
+}
+
+
+@pytest.mark.parametrize(("family", "separator"), [("hermes", "\n"), ("ministral", "")])
+@pytest.mark.parametrize(("prose", "count"), [(0.9, 1), (0.1, 2)])
+def test_prose_after_a_call_means_that_the_calls_are_over(
+    tokenizer, family, separator, prose, count
+):
+    call = CALLS[family]
+    texts = {f"{call}{separator}Done.": prose, f"{call}{separator}{call}": 1 - prose}
+    tools = ToolUse(ChatTemplate(tokenizer, TEMPLATES[family]), [set_timer])
+    assert Writer(tokenizer, texts).reply(tools=tools).count("set_timer") == count
