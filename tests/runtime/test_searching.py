@@ -73,7 +73,10 @@ def test_the_next_turn_resumes_from_the_value_that_won(each_kind):
 
 
 def test_forced_tokens_are_fed_together(each_kind, monkeypatch):
-    keys = {"a long opening key": {"type": "boolean"}, "and a long ending": {"const": "here"}}
+    keys = {
+        "a long opening key": {"type": "string", "maxLength": 1},
+        "and a long ending": {"const": "here"},
+    }
     schema = {"type": "object", "properties": keys, "required": list(keys)}
     with load(each_kind) as model:
         steps = record_steps(monkeypatch)
