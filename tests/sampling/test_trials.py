@@ -12,7 +12,7 @@ from support.grammars import TEMPLATES, VOCABULARY_SIZE, tool_tokenizer
 
 from pyengine.sampling import Grammars, Sampler, resolve_options
 from pyengine.sampling.chooser import Chooser
-from pyengine.sampling.trials import MOST_HELD, MOST_STEPS
+from pyengine.sampling.trials import MOST_STEPS
 from pyengine.text import ChatTemplate
 from pyengine.text.tools import ToolUse
 
@@ -132,7 +132,7 @@ def test_where_the_mask_does_not_bite_no_row_is_read_twice(tokenizer):
 def test_a_search_is_bounded(tokenizer):
     writer = Writer(tokenizer, {})  # every token is as likely as any other
     datetime.date.fromisoformat(json.loads(writer.reply(Payment))["date"])
-    assert MOST_STEPS < writer.rows <= MOST_STEPS + 2 * MOST_HELD
+    assert MOST_STEPS < writer.rows <= MOST_STEPS + 3 * len("2024-03-03")
 
 
 def test_a_trial_stays_within_max_tokens(tokenizer):
