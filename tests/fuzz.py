@@ -19,6 +19,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["pyengine"]):
+    from pyengine.checkpoints.nemo import dialect, reader  # noqa: F401
     from support.forms import FORMS, SMALL, STRUCTURE
     from support.models import FAMILIES, tiny_model
     from support.runtime import EXACT, KINDS, load, outcome, random_tokens
@@ -29,8 +30,6 @@ with atheris.instrument_imports(include=["pyengine"]):
         ggml_dialect,
         ggml_reader,
         gguf_reader,
-        nemo_dialect,
-        nemo_reader,
         safetensors_reader,
     )
 

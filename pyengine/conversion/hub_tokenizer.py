@@ -1,8 +1,6 @@
 """A vocabulary as tokenizer.json and tokenizer_config.json."""
 
 import json
-from itertools import count
-from json.encoder import encode_basestring as quoted
 from typing import Any
 
 from pyengine.text.splitting import SPACE
@@ -13,20 +11,16 @@ Json = dict[str, Any]
 
 
 def tokenizer_json(vocabulary: Vocabulary) -> str:
-    steps = {
+    description = {
         "version": "1.0",
         "added_tokens": added_tokens(vocabulary),
         "normalizer": vocabulary.splitting.normalizer,
         "pre_tokenizer": vocabulary.splitting.pre_tokenizer,
         "post_processor": frame(vocabulary),
         "decoder": decoder(vocabulary),
+        "model": model(vocabulary),
     }
-    return with_member(steps, "model", model_json(vocabulary))
-
-
-def with_member(members: Json, name: str, value: str) -> str:
-    """`members` as JSON, and one more whose value is JSON already."""
-    return f"{json.dumps(members, ensure_ascii=False)[:-1]}, {quoted(name)}: {value}}}"
+    return json.dumps(description, ensure_ascii=False)
 
 
 def tokenizer_config(vocabulary: Vocabulary) -> Json:
@@ -56,25 +50,26 @@ def added_tokens(vocabulary: Vocabulary) -> list[Json]:
     ]
 
 
-def model_json(vocabulary: Vocabulary) -> str:
+def model(vocabulary: Vocabulary) -> Json:
     unknown = vocabulary.roles.get("unk")
     byte_fallback = Kind.BYTE in vocabulary.kinds
     if vocabulary.unigram:
         scored = list(zip(vocabulary.tokens, vocabulary.scores or (), strict=True))
-        unigram = {"type": "Unigram", "unk_id": unknown, "byte_fallback": byte_fallback}
-        return json.dumps(unigram | {"vocab": scored}, ensure_ascii=False)
-    settings = {
+        return {
+            "type": "Unigram",
+            "unk_id": unknown,
+            "byte_fallback": byte_fallback,
+            "vocab": scored,
+        }
+    return {
         "type": "BPE",
         "unk_token": None if unknown is None else vocabulary.tokens[unknown],
         "fuse_unk": vocabulary.fuses_unknown,
         "byte_fallback": byte_fallback,
         "ignore_merges": vocabulary.whole_words,
         "merges": list(ranked_merges(vocabulary)),
+        "vocab": {spelling: token for token, spelling in enumerate(vocabulary.tokens)},
     }
-    # `json` would keep a tuple for each token, enough to set off the garbage collector.
-    ids = dict(zip(vocabulary.tokens, count()))
-    members = ", ".join([f"{quoted(spelling)}: {token}" for spelling, token in ids.items()])
-    return with_member(settings, "vocab", f"{{{members}}}")
 
 
 def frame(vocabulary: Vocabulary) -> Json | None:

@@ -8,6 +8,7 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_NESTING = 200
 
 
 class Conversation(tuple[Message, ...]):
@@ -90,3 +91,20 @@ def _checked_call(call: object, where: str) -> dict[str, Any]:
                 f"{where} calls {function['name']!r} with arguments that are not JSON: {error}"
             ) from None
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def plain_data(value: object, depth: int = 0) -> Any:
+    """A copy in JSON's own types, so that a template can reach no object of the caller's."""
+    if isinstance(value, str):
+        return str.__str__(value)  # of an enum's member, the value and not the name
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth > MAX_NESTING:
+        raise ValueError(
+            f"messages, tools or template_args are nested too deeply; the limit is {MAX_NESTING}"
+        )
+    if isinstance(value, list | tuple):
+        return [plain_data(item, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        return {plain_data(key): plain_data(item, depth + 1) for key, item in value.items()}
+    raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")

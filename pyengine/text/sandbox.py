@@ -1,47 +1,76 @@
-"""Jinja as transformers sets it up, but on a budget: a template is untrusted code."""
+"""Jinja as transformers sets it up, but bounded in time and size: a template is untrusted code."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from datetime import datetime
+from functools import wraps
+from time import monotonic, thread_time
+from types import GeneratorType
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, nodes, utils
 from jinja2.exceptions import SecurityError, TemplateError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from pyengine.text import budget
-from pyengine.text.budget import Budget, Overrun, check_size
-from pyengine.text.guards import GuardedFilter, Guards, Namespace
+from pyengine.text.sizes import MAX_CHARACTERS, MAX_INTEGER_BITS, size_of
 
 MAX_SOURCE = 2**17
+SECONDS = 2.0
+SECONDS_A_MESSAGE = 0.02  # some real templates search the whole chat for each message
 
-_QUICK_TESTS = {"defined", "undefined", "none", "true", "false", "string", "mapping", "iterable"}
+_PADDING = {"center", "expandtabs", "indent", "ljust", "rjust", "tojson", "zfill"}
+_QUADRATIC = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
+# A field whose width has four digits, or is itself an argument.
+_WIDE_FIELD = re.compile(
+    r"%(\(\w*\))?[-+ #.\d]{0,9}(\*|\d{4})|(?<!\{)\{\w*(!\w)?:[^}]{0,9}(\{|\d{4})"
+)
 
 
 class Refusal(TemplateError):
     """The template called `raise_exception`: it does not accept the conversation."""
 
 
+class Overrun(SecurityError):
+    """The template went past one of the limits."""
+
+
+class _Budget:
+    """CPU time decides, so that a busy machine does not count. The wall clock is cheaper to ask."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.earliest_end = monotonic() + seconds
+        self.cpu_deadline = thread_time() + seconds
+        self.written = 0
+
+
+# Jinja tries filters on constants while it compiles. There is no budget then, so that fails.
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
 def compile_template(source: str) -> Template:
     if len(source) > MAX_SOURCE:
         raise Overrun(f"it is longer than {MAX_SOURCE} characters")
     sandbox = _Sandbox()
-    tree = _Bounding().visit(sandbox.parse(source), False)
-    template = sandbox.from_string(tree.set_environment(sandbox))
-    template.globals = dict(template.globals)  # each rendering copies them, and a ChainMap is slow
-    return template
+    return sandbox.from_string(_Checks().visit(sandbox.parse(source)).set_environment(sandbox))
 
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
-    with Budget(variables["messages"]):
-        return budget.output(template.root_render_func(template.new_context(dict(variables))))
+    previous = _budget.set(_Budget(SECONDS + SECONDS_A_MESSAGE * len(variables["messages"])))
+    try:
+        return template.render(variables)
+    finally:
+        _budget.reset(previous)
 
 
-class _Sandbox(Guards, ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "%"})
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "-", "*", "**", "%"})
 
     def __init__(self) -> None:
         super().__init__(
@@ -49,75 +78,129 @@ class _Sandbox(Guards, ImmutableSandboxedEnvironment):
             lstrip_blocks=True,
             extensions=[loopcontrols, _Generation],
             optimized=False,
+            finalize=_written,
         )
         del self.globals["lipsum"]
         self.globals.update(
-            namespace=Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now
+            namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now
         )
         filters: dict[str, Any] = {**self.filters, "tojson": _to_json}
-        self.filters = {name: GuardedFilter(name, function) for name, function in filters.items()}
-        for check in budget.steps, budget.written, budget.built, budget.added, budget.timed:
-            self.filters[f"pyengine.{check.__name__}"] = check
+        self.filters = {name: _guarded(name, function) for name, function in filters.items()}
+        self.tests = {name: _guarded(name, function) for name, function in self.tests.items()}
+        self.filters.update(checked=_checked, each_checked=_each_checked)
+
+    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+        kept = []
+        size = 0
+        for piece in pieces:
+            size += len(piece)
+            _check_size(size)
+            kept.append(piece)
+        return "".join(kept)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        _check_time()
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        if isinstance(text := getattr(method, "__self__", None), str):
+            arguments = tuple(map(_drawn, arguments))
+            _check_growth(method.__name__, text, [*arguments, *options.values()])
+        return _checked(super().call(context, function, *arguments, **options))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _check_growth(operator, left, [right])
+        return _checked(super().call_binop(context, operator, left, right))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reaches for the attribute {attribute!r} of a {type(obj).__name__}")
 
 
-class _Bounding(NodeTransformer):
-    """Puts a check on each loop, each expression that builds or searches a value, and held output.
+class _Checks(NodeTransformer):
+    """Sends through a check what the sandbox has no hook for: loops, `~`, literals and searches."""
 
-    Output is `held` within a macro or the like. The rest goes straight to `render`'s own check.
-    """
-
-    def generic_visit(self, node: nodes.Node, held: bool) -> nodes.Node:
-        if isinstance(node, nodes.Add):
-            return self._through("added", *(self.visit(term, held) for term in _terms(node)))
-        node = super().generic_visit(node, held or not _streams(node))
+    def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
+        node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = self._through("steps", node.iter)
-        elif isinstance(node, nodes.Output) and held:
-            node.nodes = [self._through("written", child) for child in node.nodes]
-        elif _builds(node):
-            return self._through("built", node)
-        elif _searches(node):
-            return self._through("timed", node)
+            node.iter = nodes.Filter(node.iter, "each_checked", [], [], None, None)
+        is_literal = isinstance(node, nodes.List | nodes.Dict | nodes.Tuple)
+        is_read = getattr(node, "ctx", "load") == "load"  # unlike the `a, b` of `for a, b in`
+        if (is_literal and is_read) or isinstance(node, nodes.Concat | nodes.Compare):
+            return nodes.Filter(node, "checked", [], [], None, None, lineno=node.lineno)
         return node
 
-    @staticmethod
-    def _through(check: str, node: nodes.Node, *more: nodes.Node) -> nodes.Filter:
-        return nodes.Filter(node, f"pyengine.{check}", [*more], [], None, None, lineno=node.lineno)
+
+def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        _check_time()
+        arguments = tuple(map(_drawn, arguments))
+        given = [*arguments, *options.values()]
+        if isinstance(given[0], nodes.EvalContext):  # Jinja passes this to some filters first
+            del given[0]
+        _check_growth(name, given[0], given[1:])
+        return _checked(function(*arguments, **options))
+
+    return guarded
 
 
-def _terms(node: nodes.Expr) -> list[nodes.Expr]:
-    return [*_terms(node.left), node.right] if isinstance(node, nodes.Add) else [node]
+def _drawn(value: Any) -> Any:
+    """A lazy filter's items as a list, whose size can be known."""
+    return _checked(list(value)) if isinstance(value, GeneratorType) else value
 
 
-def _streams(node: nodes.Node) -> bool:
-    if isinstance(node, nodes.For):
-        return not node.recursive
-    return isinstance(node, nodes.Template | nodes.If | nodes.Scope)
+def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Refuses a filter, method or operator that could overrun in one step, out of sight."""
+    numbers = [abs(each) for each in [subject, *arguments] if isinstance(each, int)]
+    if name == "*" and len(numbers) == 1:
+        _check_size(numbers[0] * size_of(arguments[0] if isinstance(subject, int) else subject))
+    elif name == "**" and len(numbers) == 2:
+        if numbers[0].bit_length() * numbers[1] > MAX_INTEGER_BITS:
+            raise Overrun("it makes a huge number")
+    elif name in _PADDING:
+        _check_size(max(numbers, default=0) * size_of(subject) // 8 + sum(numbers))
+    elif name in _QUADRATIC:
+        _check_size(size_of(subject) * size_of(arguments) / 1024)
+    elif name == "join" and arguments:
+        _check_size(size_of(subject) * size_of(arguments[0]) / 256)
+    elif name == "replace" and arguments:
+        _check_size(str(subject).count(str(arguments[0])) * size_of(arguments[1:]))
+    elif name in ("%", "format") and _WIDE_FIELD.search(str(subject).replace("%%", "")):
+        raise Overrun("it formats a huge field")
 
 
-def _builds(node: nodes.Node) -> bool:
-    if isinstance(node, nodes.Getitem):
-        return isinstance(node.arg, nodes.Slice)
-    if isinstance(node, nodes.Tuple):
-        return node.ctx == "load"
-    return isinstance(node, nodes.Concat | nodes.List | nodes.Dict)
+def _check_time() -> None:
+    budget = _budget.get()
+    if monotonic() > budget.earliest_end and thread_time() > budget.cpu_deadline:
+        raise Overrun(f"it ran for more than {budget.seconds:.0f} seconds")
 
 
-def _searches(node: nodes.Node) -> bool:
-    """Whether an expression can take long over a large value, although its result is small."""
-    if isinstance(node, nodes.Compare):
-        return any(
-            each.op in ("in", "notin") or not isinstance(each.expr, nodes.Const)
-            for each in node.ops
-        )
-    if isinstance(node, nodes.Test):
-        return node.name not in _QUICK_TESTS
-    if isinstance(node, nodes.Getitem):
-        return not isinstance(node.arg, nodes.Const)  # a key is hashed
-    return isinstance(node, nodes.Sub)  # of two dicts' keys
+def _check_size(size: float) -> None:
+    if size > MAX_CHARACTERS:
+        raise Overrun(f"it makes a value of more than {MAX_CHARACTERS} characters")
+
+
+def _checked(value: Any) -> Any:
+    _check_time()
+    _check_size(size_of(value))
+    return value
+
+
+def _each_checked(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+def _written(value: Any) -> Any:
+    """Counts output as it is made, since a macro holds all of its own until it returns."""
+    budget = _budget.get()
+    budget.written += size_of(value)
+    _check_size(budget.written / 8)  # nested macros write the same text several times
+    return value
+
+
+class _Namespace(utils.Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # `size_of` cannot see its contents, so they are never printed
 
 
 class _Generation(Extension):
@@ -136,17 +219,9 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 def _strftime_now(layout: str) -> str:
-    check_size(len(layout) * 1024)  # a field may state its width
+    _check_size(len(layout) * 1024)  # a field may state its width
     return datetime.now().strftime(layout)
 
 
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)

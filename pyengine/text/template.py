@@ -1,17 +1,18 @@
 """Rendering a conversation into the token ids that a model was trained on."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import compress, count
+from itertools import pairwise
 from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
-from pyengine.text.budget import MAX_CHARACTERS, Overrun, size_of
-from pyengine.text.messages import Conversation, Message, Messages
+from pyengine.text.messages import Conversation, Message, Messages, plain_data
 from pyengine.text.prompt import Prompt, Reasoning
 from pyengine.text.quoting import Quoting, Suspects
+from pyengine.text.sizes import MAX_CHARACTERS, size_of
 from pyengine.text.tokenizer import Tokenizer
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
@@ -31,7 +32,8 @@ class _Source:
     """A template's text, and what is worked out from it once."""
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
-        self.text, self._tokenizer = text, tokenizer
+        self.text = text
+        self._tokenizer = tokenizer
 
     def chat(self, messages: Messages) -> list[dict[str, Any]]:
         renamed = {} if _KNOWS_DEVELOPER.search(self.text) else {"developer": "system"}
@@ -73,6 +75,7 @@ class ChatTemplate:
         self._sources = {name: _Source(text, tokenizer) for name, text in texts.items()}
         self._fault: type[Error | ValueError] = ModelFileError if source is None else ValueError
         spellings, roles = tokenizer.vocabulary.tokens, tokenizer.vocabulary.roles
+        self._complete_shapes: set[object] = set()
         self._roles = {f"{role}_token": spellings[token] for role, token in roles.items()}
         self.source = texts.get("default")
 
@@ -101,27 +104,20 @@ class ChatTemplate:
             started = _started_text(chat[-1])
             chat[-1] = {**chat[-1], "content": f"{started}{_CUT} "}
             add_generation_prompt = False
-        given = {"messages": chat, "tools": tools, **(template_args or {})}
-        _check_size(given)
-        quoting = Quoting(source.suspects, given)
-        variables = quoting.quoted
+        variables = plain_data({"messages": chat, "tools": tools, **(template_args or {})})
+        _check_size(variables)
         variables["add_generation_prompt"] = add_generation_prompt
-        # Roles are checked, and some templates build their control tokens from them.
-        for message in variables["messages"] if quoting.mark else ():
-            message["role"] = message["role"].replace(quoting.mark, "")
-        marked = self._run(source, variables)
-        self._check_none_dropped(source, variables)
-        if continue_final_message:
-            marked = _before_cut(marked)
-        for word, spelling in (stand_ins or {}).items():
-            marked = marked.replace(word, spelling)
-        text = quoting.unquote(marked)
 
-        parts = tokenizer.controls.split(marked)
-        if quoting.mark:
-            parts = [quoting.unquote(part) if isinstance(part, str) else part for part in parts]
+        def write(variables: Mapping[str, Any]) -> str:
+            text = self._run(source, variables)
+            for word, spelling in (stand_ins or {}).items():
+                text = text.replace(word, spelling)
+            return _before_cut(text) if continue_final_message else text
+
+        text, parts = self._split_safely(write, Quoting(source.suspects, variables), variables)
+        self._check_none_dropped(source, variables, text)
         tokens = tokenizer.encode_parts(parts)
-        ends = list(compress(count(1), map(tokenizer.end_tokens.__contains__, tokens)))
+        ends = [count for count, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
         reasoning = source.reasoning and _reasoning_after(text, started, source.reasoning)
         return Prompt(tokens, text, ends, reasoning, started)
 
@@ -138,13 +134,33 @@ class ChatTemplate:
             raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
         return source
 
-    def _check_none_dropped(self, source: _Source, variables: Mapping[str, Any]) -> None:
+    def _split_safely(
+        self,
+        write: Callable[[Mapping[str, Any]], str],
+        quoting: Quoting,
+        variables: Mapping[str, Any],
+    ) -> tuple[str, list[str | int]]:
+        """The text, and the same cut at the control tokens that the template itself wrote."""
+        split = self._tokenizer.controls.split
+        if quoting.hidden:
+            quoted = write(quoting.quoted)
+            text = quoting.unquote(quoted)
+            parts = [quoting.unquote(p) if isinstance(p, str) else p for p in split(quoted)]
+            if parts != split(text):  # the caller's text would make a control token
+                return text, parts
+        text = write(variables)
+        return text, split(text)
+
+    def _check_none_dropped(self, source: _Source, variables: Mapping[str, Any], text: str) -> None:
         """Some templates pass over a message for its role or its place, and say nothing.
 
         Others rightly edit its text, so the chat is rendered again with a label for each text.
         The words beside an assistant's calls are exempt: many families have no place for them.
         """
         chat = variables["messages"]
+        shape = frozenset(pairwise(["", *(message["role"] for message in chat), ""]))
+        if shape in self._complete_shapes and all(each["content"] in text for each in chat):
+            return
         unseen = {
             str(_FIRST_LABEL + index): index
             for index, message in enumerate(chat)
@@ -160,6 +176,7 @@ class ChatTemplate:
                 seen = _LABELS.findall(self._run(source, {**variables, "messages": labelled}))
                 unseen = {label: unseen[label] for label in unseen.keys() - seen}
             if not unseen:
+                self._complete_shapes.add(shape)
                 return
         index = min(unseen.values())
         raise ValueError(
@@ -214,12 +231,9 @@ def _reasoning_after(text: str, started: str, markers: Reasoning) -> Reasoning |
 
 
 def _check_size(given: Mapping[str, Any]) -> None:
-    try:
-        size = size_of(given)
-    except Overrun:
-        raise ValueError(
-            "messages, tools or template_args hold a huge number; give it as a string"
-        ) from None
+    size = size_of(given)
+    if size == math.inf:
+        raise ValueError("messages, tools or template_args hold a huge number; give it as a string")
     if size > MAX_CHARACTERS // 2:
         raise ContextOverflowError(
             f"the conversation is longer than {MAX_CHARACTERS // 2} characters; shorten it"

@@ -1,14 +1,14 @@
 """Text to token ids and back."""
 
+import operator
 import re
-from collections.abc import Iterable, Mapping, Set
-from functools import lru_cache, partial
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 
 from pyengine.text.added import AddedTokens
-from pyengine.text.spelling import Speller
-from pyengine.text.splitting import Splitting
+from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
 from pyengine.text.vocabulary import SILENT, Kind, Vocabulary
-from pyengine.text.words import WordEncoder
+from pyengine.text.word_encoder import WordEncoder
 
 EndTokens = int | str | Iterable[int | str]
 
@@ -19,7 +19,6 @@ _ENDS = (
 )  # fmt: skip
 # Some files mark the tokens that structure a chat as user-defined.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+>|<.+[|｜]>|<start_of_turn>")
-_SHORT_TEXT = 16  # such as the line breaks and roles that a template puts between control tokens
 
 
 class Tokenizer:
@@ -31,7 +30,7 @@ class Tokenizer:
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
         self.templates: Mapping[str, str] = vocabulary.templates
-        self._words = WordEncoder(vocabulary)
+        self._encoder = WordEncoder(vocabulary)
 
         marked = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         self._marked = {vocabulary.tokens[token]: token for token in marked}
@@ -39,7 +38,7 @@ class Tokenizer:
         added = set(vocabulary.ids_of(Kind.USER_DEFINED))
         unmarked = {t for t in added if _LOOKS_LIKE_CONTROL.fullmatch(vocabulary.tokens[t])}
         controls = {*marked, *unmarked, *spelled_ends}
-        self._words.exclude(unmarked | spelled_ends)
+        self._encoder.exclude(unmarked | spelled_ends)
         self.controls = AddedTokens(vocabulary, {t: vocabulary.tokens[t] for t in controls})
 
         def find(ids: Set[int]) -> AddedTokens:
@@ -47,13 +46,13 @@ class Tokenizer:
             return AddedTokens(vocabulary, spellings, vocabulary.single_words - controls)
 
         # Some added tokens are looked for in the text as it is written, the rest once normalized.
-        splitting, plain = vocabulary.splitting, added - controls
+        plain = added - controls
         late = vocabulary.normalized & (added | controls)
+        self._early = find(plain - late)
         self._early_controls = find(controls - late) if controls & late else self.controls
-        self._late, self._late_with_controls = find(plain & late), find(late)
-        self._encode_text = partial(_encode_text, splitting, self._words, find(plain - late))
-        self._encode_short = lru_cache(256)(self._encode_text)
-        self._speller = Speller(vocabulary, {t: vocabulary.spelling(t) for t in plain & late})
+        self._late = find(plain & late)
+        self._late_with_controls = find(late)
+        self._respelled = {token: vocabulary.spelling(token) for token in plain & late}
 
         named_ends = vocabulary.end_tokens | ({self.eos} if self.eos is not None else set())
         self.end_tokens = named_ends | spelled_ends if eos is None else self._chosen_ends(eos)
@@ -88,12 +87,24 @@ class Tokenizer:
 
         A model may have more ids than its tokenizer. Those below `padded_to` give no text.
         """
-        text = self._speller.joined(ids, special, padded_to).decode(errors="replace")
+        tokens = [self._checked(token) for token in ids if not self.size <= token < padded_to]
+        shown = [token for token in tokens if special or not self.is_control(token)]
+        text = b"".join(map(self.token_bytes, shown)).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
-        return self._speller.spelled(token)
+        vocabulary = self.vocabulary
+        kind = vocabulary.kinds[self._checked(token)]
+        spelling = self._respelled.get(token, vocabulary.tokens[token])
+        if kind == Kind.BYTE:
+            return bytes.fromhex(spelling[3:-1])
+        if kind not in SILENT and not vocabulary.splitting.byte_level:
+            return spelling.replace(SPACE, " ").encode()
+        if kind == Kind.NORMAL:
+            with suppress(UnicodeEncodeError):  # an added token that its file calls normal
+                return spelling.translate(LETTER_TO_BYTE).encode("latin-1")
+        return spelling.encode()
 
     def is_control(self, token: int) -> bool:
         """Whether a token stands for no text: a control token, the unknown one, or padding."""
@@ -101,20 +112,35 @@ class Tokenizer:
 
     def token_id(self, spelling: str) -> int | None:
         """The token that the vocabulary spells this way, if there is one."""
-        return self.controls.ids.get(spelling, self._words.ids.get(spelling))
+        return self.controls.ids.get(spelling, self._encoder.ids.get(spelling))
 
     def _encode(self, parts: Iterable[str | int], late: AddedTokens) -> list[int]:
         tokens: list[int] = []
         for part in parts:
-            if isinstance(part, int):
-                tokens.append(part)
-            else:
-                encode = self._encode_short if len(part) <= _SHORT_TEXT else self._encode_text
-                tokens += encode(late, part, not tokens)
+            for piece in [part] if isinstance(part, int) else self._normalized(part, late):
+                if isinstance(piece, int):
+                    tokens.append(piece)
+                else:
+                    words = self.vocabulary.splitting.cut(piece, first=not tokens)
+                    tokens += self._encoder.encode(words)
         return tokens
 
+    def _normalized(self, text: str, late: AddedTokens) -> Iterator[str | int]:
+        """The added tokens in `text`, and the normalized text between them."""
+        _check_is_unicode(text)
+        for part in self._early.split(text):
+            if isinstance(part, int):
+                yield part
+            else:
+                yield from late.split(self.vocabulary.splitting.normalized(part))
+
+    def _checked(self, token: int) -> int:
+        if not 0 <= operator.index(token) < self.size:
+            raise ValueError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
+        return int(token)
+
     def _find_spelled_ends(self) -> frozenset[int]:
-        found = {end: self._marked.get(end, self._words.ids.get(end)) for end in _ENDS}
+        found = {end: self._marked.get(end, self._encoder.ids.get(end)) for end in _ENDS}
         found["</s>"] = self._marked.get("</s>")  # in some vocabularies it is an HTML tag
         if found["<|return|>"] is not None and found["<|call|>"] is not None:
             del found["<|end|>"]  # there it only ends one channel of the reply
@@ -126,27 +152,8 @@ class Tokenizer:
             found = self.encode_parts(self.controls.split(end)) if isinstance(end, str) else [end]
             if len(found) != 1:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
-            tokens.add(self._speller.checked(found[0]))
+            tokens.add(self._checked(found[0]))
         return frozenset(tokens)
-
-
-def _encode_text(
-    splitting: Splitting,
-    words: WordEncoder,
-    early: AddedTokens,
-    late: AddedTokens,
-    text: str,
-    first: bool,
-) -> list[int]:
-    _check_is_unicode(text)
-    tokens: list[int] = []
-    for part in early.split(text):
-        for piece in [part] if isinstance(part, int) else late.split(splitting.normalized(part)):
-            if isinstance(piece, int):
-                tokens.append(piece)
-            else:
-                tokens += words.encode(splitting.cut(piece, first=first and not tokens))
-    return tokens
 
 
 def _check_is_unicode(text: str) -> None:

@@ -50,11 +50,12 @@ class WordEncoder:
         return tokens
 
     def _encode_new(self, word: str) -> list[int]:
-        vocabulary, long = self._vocabulary, len(word) > _LONG_WORD
+        vocabulary = self._vocabulary
+        long = len(word) > _LONG_WORD
         by_seams = long and not (vocabulary.whole_words or vocabulary.splitting.byte_level)
         if by_seams and len(pieces := self._seams.split(word)) > 1:
             return self.encode(pieces)
-        tokens = self._tokens(vocabulary.splitting.spelled(word))
+        tokens = self._tokens(word)
         if len(self._cache) >= _CACHED_WORDS:
             self._cache.clear()
         if not long:
