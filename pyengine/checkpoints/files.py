@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
 import mmap
 import os
@@ -150,18 +149,6 @@ def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
     except errors as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(name, " ".join(problem.split()).rstrip(".")) from error
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """While a file becomes very many lists, which the collector would search again and again."""
-    if was_running := gc.isenabled():  # or another thread's pause, just ending, could last for ever
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def json_object(name: str, text: bytes) -> dict[str, Any]:
