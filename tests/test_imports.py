@@ -19,6 +19,7 @@ ORDER = [
     {"model"},
     {"tasks"},
     {"runtime"},
+    {"library"},
     {"conversion"},
     {"architectures", "sampling"},
     {"text"},

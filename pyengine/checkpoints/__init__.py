@@ -3,11 +3,19 @@
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import DTYPES, byte_size
 from pyengine.checkpoints.gguf_reader import StringArray
-from pyengine.checkpoints.sources import Source, as_language_model, is_hub_id, open_checkpoint
+from pyengine.checkpoints.sources import (
+    Check,
+    Source,
+    as_language_model,
+    is_hub_id,
+    open_adapter,
+    open_checkpoint,
+)
 from pyengine.checkpoints.tensor import Tensor, side_by_side
 
 __all__ = [
     "DTYPES",
+    "Check",
     "Checkpoint",
     "Source",
     "StringArray",
@@ -15,6 +23,7 @@ __all__ = [
     "as_language_model",
     "byte_size",
     "is_hub_id",
+    "open_adapter",
     "open_checkpoint",
     "side_by_side",
 ]

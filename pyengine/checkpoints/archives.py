@@ -12,7 +12,14 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, cast
 
-from pyengine.checkpoints.files import Cursor, MappedFile, Region, parsing, require_inside
+from pyengine.checkpoints.files import (
+    Cursor,
+    IncompleteFileError,
+    MappedFile,
+    Region,
+    parsing,
+    require_inside,
+)
 from pyengine.errors import ModelFileError
 
 # Weights hardly compress. What expands beyond this would only fill the disk or memory.
@@ -75,7 +82,7 @@ def reading(
 
 
 def cut_short(region: Region) -> ModelFileError:
-    return ModelFileError(
+    return IncompleteFileError(
         f"{region.name} is incomplete: it breaks off within {region.size:,} bytes. "
         "Download or copy it again."
     )

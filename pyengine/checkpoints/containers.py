@@ -3,18 +3,19 @@
 import re
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from pyengine.checkpoints.checkpoint import Checkpoint
-from pyengine.checkpoints.files import MappedFile
+from pyengine.checkpoints.files import MappedFile, Region
 from pyengine.errors import ModelFileError
 
-# Each reader, which is imported only when it is needed, and how its files start.
+# Each reader, and how its files start. It has a `read`, and a `read_header` if they have an index.
 CONTAINERS = {
-    "gguf_reader.read_gguf": rb"GGUF",
-    "ggml_reader.read_ggml": rb"lmgg|fmgg|tjgg",
-    "nemo.reader.read_nemo": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar *\x00",
-    "torch_reader.read_torch": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
-    "safetensors_reader.read_safetensors": rb".{5}\x00{3}\{",
+    "gguf_reader": rb"GGUF",
+    "ggml_reader": rb"lmgg|fmgg|tjgg",
+    "nemo.reader": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x04]|.{257}ustar *\x00",
+    "torch_reader": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
+    "safetensors_reader": rb".{5}\x00{3}\{",
 }
 IMPOSTORS = {
     rb"\Z": "is empty. Download or copy it again",
@@ -32,12 +33,20 @@ IMPOSTORS = {
 
 def read_container(path: Path) -> Checkpoint:
     file = MappedFile.open(path)
-    start = bytes(file.view()[:512])
+    checkpoint: Checkpoint = reader_of(file.whole).read(path, file)
+    return checkpoint
+
+
+def read_header(start: Region) -> Checkpoint | None:
+    """From the start of a file alone, with stand-ins for its tensors. None if it has no index."""
+    reader = reader_of(start)
+    return reader.read_header(start) if hasattr(reader, "read_header") else None
+
+
+def reader_of(region: Region) -> ModuleType:
+    start = bytes(region.view()[:512])
     for reader, signature in CONTAINERS.items():
         if re.match(signature, start, re.DOTALL):
-            module, _, function = reader.rpartition(".")
-            read = getattr(import_module(f"{__package__}.{module}"), function)
-            checkpoint: Checkpoint = read(path, file)
-            return checkpoint
+            return import_module(f"{__package__}.{reader}")
     verdict = next(text for mark, text in IMPOSTORS.items() if re.match(mark, start, re.DOTALL))
-    raise ModelFileError(f"{path} {verdict}.")
+    raise ModelFileError(f"{region.name} {verdict}.")

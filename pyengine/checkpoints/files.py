@@ -6,6 +6,7 @@ import contextlib
 import json
 import mmap
 import os
+import re
 import struct
 import weakref
 import zlib
@@ -18,6 +19,9 @@ import numpy as np
 from pyengine.checkpoints.dtypes import byte_size
 from pyengine.checkpoints.tensor import Bytes, Tensor
 from pyengine.errors import ModelFileError
+
+# A step to the parent, after which Windows ignores dots and spaces, or to a drive.
+LEADS_OUT = re.compile(r"\.\.[. ]*\Z|.:")
 
 
 class IncompleteFileError(ModelFileError):
@@ -159,8 +163,15 @@ def json_object(name: str, text: bytes) -> dict[str, Any]:
     return parsed
 
 
+def is_inside(name: str) -> bool:
+    """Whether a name that a file states stays within its folder, on every system."""
+    steps = re.split(r"[/\\]", name)
+    from_root = len(steps) > 1 and not steps[0]
+    return not from_root and "\0" not in name and not any(map(LEADS_OUT.match, steps))
+
+
 def require_inside(source: str, name: str) -> None:
-    if name.startswith("/") or ".." in name.split("/"):
+    if not is_inside(name):
         raise ModelFileError(
             f"{source} names the file {name}, which lies outside it. Do not trust it."
         )

@@ -1,74 +1,77 @@
-"""Models on disk: which file of a folder holds the weights, and what belongs with it."""
+"""Models on disk: a file or the shards of an index, and the companions beside them."""
 
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from pyengine.checkpoints.checkpoint import Checkpoint
+from pyengine.checkpoints.choosing import (
+    INDEX_SUFFIX,
+    USUAL_WEIGHTS,
+    Wanted,
+    choose,
+    is_gguf,
+    model_files,
+)
+from pyengine.checkpoints.choosing import TOKENIZER_FILES as TOKENIZER_FILES
 from pyengine.checkpoints.containers import read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
-from pyengine.checkpoints.gguf_reader import split_names
 from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled
 from pyengine.checkpoints.nemo import NEMO_CONFIGS
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
-INDEX_SUFFIX = ".index.json"
-USUAL_WEIGHTS = (  # best first
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
-WEIGHT_SUFFIXES = (".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def weight_files(names: Collection[str]) -> list[str]:
-    """The files that could each be the model, judged by their names."""
-    for usual in USUAL_WEIGHTS:
-        if usual in names:
-            return [usual]
-    if indexes := sorted(name for name in names if name.endswith(INDEX_SUFFIX)):
-        return indexes
-    candidates = sorted(
-        name
-        for name in names
-        if name.lower().endswith(WEIGHT_SUFFIXES)
-        and not PurePosixPath(name).name.startswith((".", "mmproj", "training_args"))
-    )
-    # A split counts once, as the first of its parts that is there.
-    return sorted({split_names(name)[0]: name for name in reversed(candidates)}.values())
+def open_path(path: Path, wanted: Wanted) -> Checkpoint:
+    return open_folder(path, wanted) if path.is_dir() else open_file(path)
 
 
-def choose_weights(source: str, names: Collection[str]) -> str:
-    found = weight_files(names)
-    if not found:
-        raise ModelFileError(
-            f"{source} holds no model: it has no GGUF, GGML, safetensors, PyTorch or NeMo file."
-        )
-    if len(found) > 1:
-        raise ValueError(f"{source} holds several models. Choose a `file`: {', '.join(found)}.")
-    return found[0]
-
-
-def open_path(path: Path, weights: bool) -> Checkpoint:
-    return open_folder(path, weights) if path.is_dir() else open_file(path)
-
-
-def open_folder(folder: Path, weights: bool) -> Checkpoint:
-    if any((folder / name).is_file() for name in NEMO_CONFIGS):
+def open_folder(folder: Path, wanted: Wanted) -> Checkpoint:
+    sizes = file_sizes(folder, "*")
+    unnamed = not wanted.file and not wanted.tag and sizes.keys().isdisjoint(USUAL_WEIGHTS)
+    if unnamed and any((folder / name).is_file() for name in NEMO_CONFIGS):
         from pyengine.checkpoints.nemo.reader import read_unpacked
 
         return read_unpacked(folder)
-    names = {path.name for path in folder.iterdir() if not path.is_dir()}
-    if not weights and names.intersection(TOKENIZER_FILES):
+    if wanted.file or wanted.tag or not model_files(sizes):
+        # A repository of GGUFs often has a subfolder for each type.
+        sizes |= {name: size for name, size in file_sizes(folder, "*/*").items() if is_gguf(name)}
+    name = choose(f"The folder {folder}", without_stale_indexes(folder, sizes), wanted)
+    if not name:
         return with_companions(Checkpoint("", "folder", "hub", {}, {}), folder)
-    return open_file(folder / choose_weights(f"The folder {folder}", names))
+    if wanted.tag and wanted.weights and not is_gguf(name):
+        raise FileNotFoundError(
+            f"The folder {folder} has no {wanted.tag} file. Make one with `convert`, or leave "
+            f":{wanted.tag} out and use `quantize`."
+        )
+    return open_file(folder / name)
+
+
+def file_sizes(folder: Path, pattern: str) -> dict[str, int]:
+    """By relative name. A broken link counts, so that opening it says what is wrong."""
+    paths = (path for path in folder.glob(pattern) if not os.path.isdir(path))  # noqa: PTH112
+    return {
+        path.relative_to(folder).as_posix(): path.stat().st_size if is_file(path) else 0
+        for path in paths
+    }
+
+
+def without_stale_indexes(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    """Saving a model in another form leaves the old index behind, with none of its shards."""
+    whole_models = [name for name in sizes if name in USUAL_WEIGHTS or is_gguf(name)]
+    if len(model_files(whole_models)) < 2 or USUAL_WEIGHTS[0] in sizes:
+        return sizes
+
+    def is_stale(index: str) -> bool:
+        shards = read_weight_map(folder / index).values()
+        return not any(is_file(folder / shard) for shard in set(shards))
+
+    stale = [name for name in whole_models if name.endswith(INDEX_SUFFIX) and is_stale(name)]
+    if len(stale) == len(whole_models):
+        return sizes
+    return {name: size for name, size in sizes.items() if name not in stale}
 
 
 def open_file(path: Path) -> Checkpoint:

@@ -20,7 +20,7 @@ MOST_TENSORS = 2**16
 MOST_NAME_BYTES = 256
 
 
-def read_ggml(path: Path, file: MappedFile) -> Checkpoint:
+def read(path: Path, file: MappedFile) -> Checkpoint:
     cursor = Cursor(file.whole)
     magic = bytes(cursor.take(4))[::-1].decode()
     version = 0 if magic == "ggml" else cursor.field("I")

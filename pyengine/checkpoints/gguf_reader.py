@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +19,14 @@ import numpy as np
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_GGML_ID
 from pyengine.checkpoints.files import Cursor, MappedFile, Region
-from pyengine.checkpoints.layout import by_name, place_tensors, refuse_types, refuse_unfilled
+from pyengine.checkpoints.layout import (
+    Entry,
+    by_name,
+    place_tensors,
+    refuse_types,
+    refuse_unfilled,
+    stand_ins,
+)
 from pyengine.checkpoints.strings import decode_strings, end_of_strings
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
@@ -29,6 +37,7 @@ MOST_ENTRIES = 2**16  # of keys, and of tensors in one file
 MOST_ITEMS = 2**22  # in all the arrays of one file
 MOST_STRING_BYTES = 2**26
 MOST_DIMENSIONS = 4
+STRINGS_PER_BOOKMARK = 32
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -47,7 +56,11 @@ class StringArray(Sequence[str]):
         return decode_strings(self._encoded, self._width)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._decoded[index]
+        if isinstance(index, slice):
+            return list(self)[index]
+        bookmark, after = divmod(range(self._count)[index], STRINGS_PER_BOOKMARK)
+        start = self._skip(self._bookmarks[bookmark], after)
+        return self._encoded[start + self._width : self._skip(start, 1)].decode(errors="replace")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | StringArray) and list(self) == list(other)
@@ -56,8 +69,15 @@ class StringArray(Sequence[str]):
         return f"<{self._count} strings>"
 
     @cached_property
-    def _decoded(self) -> list[str]:
-        return list(self)
+    def _bookmarks(self) -> Sequence[int]:
+        """Where every so many strings start. A decoded list would take megabytes."""
+        starts = array("Q", [0])
+        for _ in range(self._count // STRINGS_PER_BOOKMARK):
+            starts.append(self._skip(starts[-1], STRINGS_PER_BOOKMARK))
+        return starts
+
+    def _skip(self, position: int, count: int) -> int:
+        return end_of_strings(self._encoded, position, count, self._width)
 
 
 class Header(Cursor):
@@ -134,7 +154,7 @@ class Header(Cursor):
         return name, shape, self.field("I"), self.field("Q")
 
 
-def read_gguf(path: Path, file: MappedFile) -> Checkpoint:
+def read(path: Path, file: MappedFile) -> Checkpoint:
     """Read the file, and the other parts if it is any one part of a split."""
     opened = read_part(path.stem, file)
     count = opened.metadata.get("split.count", 0)
@@ -180,14 +200,20 @@ def join_parts(name: str, parts: list[Checkpoint]) -> Checkpoint:
     return replace(parts[0], name=name, metadata=metadata, tensors=tensors, files=files)
 
 
-def read_metadata(name: str, file: MappedFile) -> Checkpoint:
-    """A checkpoint without tensors, for which the start of a file is enough."""
-    header = Header(file.whole)
-    return Checkpoint(name, f"GGUF v{header.version}", "gguf", header.metadata(), {})
-
-
 def read_part(name: str, file: MappedFile) -> Checkpoint:
-    region = file.whole
+    described, entries = read_index(file.whole)
+    tensors = place_tensors(file.whole, entries)
+    refuse_unfilled(file.whole, tensors.values(), lambda last: not last.name.endswith(".weight"))
+    return replace(described, name=name, tensors=tensors, files=(file,))
+
+
+def read_header(start: Region) -> Checkpoint:
+    described, entries = read_index(start)
+    return replace(described, tensors=stand_ins(start.name, entries))
+
+
+def read_index(region: Region) -> tuple[Checkpoint, list[Entry]]:
+    """A checkpoint that has only the metadata, and where its tensors lie."""
     header = Header(region)
     metadata = header.metadata()
     entries = [header.tensor_entry() for _ in range(header.tensor_count)]
@@ -198,12 +224,7 @@ def read_part(name: str, file: MappedFile) -> Checkpoint:
     refuse_types(
         region.name, {name: f"type {id_}" for name, _, id_, _ in entries if id_ not in BY_GGML_ID}
     )
-    tensors = place_tensors(
-        region,
-        (
-            (header.position + offset, tensor, BY_GGML_ID[id_], shape)
-            for tensor, shape, id_, offset in entries
-        ),
-    )
-    refuse_unfilled(region, tensors.values(), lambda last: not last.name.endswith(".weight"))
-    return Checkpoint(name, f"GGUF v{header.version}", "gguf", metadata, tensors, (file,))
+    return Checkpoint("", f"GGUF v{header.version}", "gguf", metadata, {}), [
+        Entry(header.position + offset, name, BY_GGML_ID[id_], shape)
+        for name, shape, id_, offset in entries
+    ]

@@ -3,20 +3,50 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pyengine.checkpoints.dtypes import DTYPES, byte_size
 from pyengine.checkpoints.files import Region
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 PROBED_BYTES = 4096
+MOST_STAND_IN_BYTES = 2**20
+BF16_ONE = np.array([0x3F80], np.uint16)
 MOST_PADDING_ROWS = 1024
 VOCABULARY_MATRIX = re.compile(r"emb|wte|lm_head|^output\.|output_layer")
 
 
-def place_tensors(
-    region: Region, entries: Iterable[tuple[int, str, str, tuple[int, ...]]]
-) -> dict[str, Tensor]:
-    """Map (offset, name, dtype, shape) entries, in the file's order. They must not overlap."""
+class Entry(NamedTuple):
+    """A tensor as a file's index lists it."""
+
+    offset: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def stand_ins(source: str, entries: Iterable[Entry]) -> dict[str, Tensor]:
+    """Tensors with made-up values: enough to check and size a model that is not here yet."""
+
+    def stand_in(name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        def load() -> NDArray[Any]:
+            size = byte_size(dtype, shape)
+            if DTYPES[dtype].block_values > 1 or size > MOST_STAND_IN_BYTES:
+                return np.zeros(size, np.uint8)  # which takes no memory until it is written
+            one = BF16_ONE if dtype == "BF16" else np.ones(1, DTYPES[dtype].numpy)
+            return np.repeat(one, size // one.itemsize).view(np.uint8)
+
+        return Tensor(name, dtype, shape, load, mapped=True)
+
+    return by_name(source, (stand_in(name, dtype, shape) for _, name, dtype, shape in entries))
+
+
+def place_tensors(region: Region, entries: Iterable[Entry]) -> dict[str, Tensor]:
+    """Map the entries, in the file's order. They must not overlap."""
     placed = [
         (offset, region.tensor(name, dtype, shape, offset))
         for offset, name, dtype, shape in sorted(entries, reverse=True)  # report the full size

@@ -1,17 +1,29 @@
 """A safetensors file: a JSON index, then packed values."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, byte_size
-from pyengine.checkpoints.files import Cursor, MappedFile, json_object, naturals, parsing
-from pyengine.checkpoints.layout import place_tensors, refuse_types
+from pyengine.checkpoints.files import Cursor, MappedFile, Region, json_object, naturals, parsing
+from pyengine.checkpoints.layout import Entry, place_tensors, refuse_types, stand_ins
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
-    region = file.whole
+def read(path: Path, file: MappedFile) -> Checkpoint:
+    described, entries = read_index(file.whole)
+    tensors = place_tensors(file.whole, entries)
+    return replace(described, name=path.stem, tensors=tensors, files=(file,))
+
+
+def read_header(start: Region) -> Checkpoint:
+    described, entries = read_index(start)
+    return replace(described, tensors=stand_ins(start.name, entries))
+
+
+def read_index(region: Region) -> tuple[Checkpoint, list[Entry]]:
+    """A checkpoint that has only the metadata, and where its tensors lie."""
     cursor = Cursor(region)
     header_bytes = cursor.field("Q")
     if header_bytes > MOST_HEADER_BYTES:
@@ -30,6 +42,5 @@ def read_safetensors(path: Path, file: MappedFile) -> Checkpoint:
             [start, stop] = naturals(entry["data_offsets"])
             if stop - start != byte_size(dtypes[name], shape):
                 raise region.damaged(f"tensor {name} of shape {shape} has {stop - start} bytes")
-            entries.append((cursor.position + start, name, dtypes[name], shape))
-    tensors = place_tensors(region, entries)
-    return Checkpoint(path.stem, "safetensors", "hub", metadata, tensors, (file,))
+            entries.append(Entry(cursor.position + start, name, dtypes[name], shape))
+    return Checkpoint("", "safetensors", "hub", metadata, {}), entries

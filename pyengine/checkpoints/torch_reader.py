@@ -1,7 +1,7 @@
 """What `torch.save` writes: a zip archive, or before PyTorch 1.6 a run of pickles."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from pyengine.checkpoints.archives import refuse_expansion, zip_members
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.checkpoints.files import Cursor, MappedFile, Region, naturals, parsing
-from pyengine.checkpoints.layout import by_name, refuse_types
+from pyengine.checkpoints.layout import Entry, by_name, refuse_types, stand_ins
 from pyengine.checkpoints.pickles import Call, read_pickle
 from pyengine.checkpoints.tensor import Tensor
 from pyengine.errors import ModelFileError, UnsupportedModelError
@@ -42,11 +42,31 @@ NAME_BYTES_A_BYTE = 256
 MOST_TENSORS = 2**17
 
 
-def read_torch(path: Path, file: MappedFile) -> Checkpoint:
+def read(path: Path, file: MappedFile) -> Checkpoint:
     metadata, tensors, files = read_saved(file.whole)
     return Checkpoint(
         path.stem, "PyTorch", "hub", metadata, tensors, tuple(dict.fromkeys([file, *files]))
     )
+
+
+def read_header(start: Region) -> Checkpoint | None:
+    """Both forms begin with their pickles. None if another program has packed the zip anew."""
+    cursor = Cursor(start)
+    with parsing(start.name):
+        if start.starts_with(b"PK"):
+            compression, name_bytes, extra_bytes = cursor.fields("8xH16xHH")
+            if compression or not bytes(cursor.take(name_bytes)).endswith(b"/data.pkl"):
+                return None
+            cursor.take(extra_bytes)
+        else:
+            for _ in ("magic number", "version", "system"):
+                cursor.position = read_pickle(start, ALLOWED, cursor.position)[1]
+        saved, _ = read_pickle(start, ALLOWED, cursor.position)
+        entries = [
+            Entry(0, name, dtype_of(call), naturals(call.arguments[2]))
+            for name, call in tensor_calls(start, leaves(saved, start))
+        ]
+    return Checkpoint("", "PyTorch", "hub", {}, stand_ins(start.name, entries))
 
 
 def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[MappedFile]]:
@@ -55,13 +75,7 @@ def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[
         zipped = region.starts_with(b"PK")
         saved, storages = read_zip(region) if zipped else read_pickles(region)
         values = list(leaves(saved, region))
-        calls = [(name, value) for name, value in values if is_tensor(value)]
-        if len(calls) > MOST_TENSORS:
-            raise ValueError(f"it has more than {MOST_TENSORS:,} tensors")
-        dtypes = {name: dtype_of(call) for name, call in calls}
-        refuse_types(
-            region.name, {name: dtype for name, dtype in dtypes.items() if dtype not in DTYPES}
-        )
+        calls = tensor_calls(region, values)
         tensors = by_name(region.name, (rebuild(name, call, storages) for name, call in calls))
     copied = sum(tensor.nbytes for tensor in tensors.values() if not tensor.mapped)
     refuse_expansion(region.name, region.size, copied)
@@ -69,6 +83,15 @@ def read_saved(region: Region) -> tuple[dict[str, Any], dict[str, Tensor], list[
         name: value for name, value in values if isinstance(value, str | int | float | None)
     }
     return metadata, tensors, [storage.file for storage in storages.values()]
+
+
+def tensor_calls(region: Region, values: Iterable[tuple[str, Any]]) -> list[tuple[str, Call]]:
+    calls = [(name, value) for name, value in values if is_tensor(value)]
+    if len(calls) > MOST_TENSORS:
+        raise ValueError(f"it has more than {MOST_TENSORS:,} tensors")
+    dtypes = {name: dtype_of(call) for name, call in calls}
+    refuse_types(region.name, {name: kind for name, kind in dtypes.items() if kind not in DTYPES})
+    return calls
 
 
 def read_zip(region: Region) -> tuple[Any, dict[str, Region]]:

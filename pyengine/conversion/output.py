@@ -1,12 +1,13 @@
-"""Writing a file of tensors so that it is either complete or not there."""
+"""Writing a file of tensors where it replaces nothing that it should not."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from pyengine.checkpoints import Checkpoint, Source
+from pyengine.checkpoints.writing import replacing as replacing
 from pyengine.conversion.encoding import Recoding, encoded_slabs, slabs_of
 
 Progress: TypeAlias = Callable[[int, int], object]
@@ -49,25 +50,6 @@ def new_companions(folder: Path, companions: Mapping[str, bytes]) -> dict[Path, 
             f"{folder} has a different {', '.join(foreign)} already. Save into a new folder."
         )
     return {path: content for path, content in files.items() if path not in present}
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".pyengine-{os.urandom(6).hex()}.partial")
-    try:
-        with partial.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_weights(

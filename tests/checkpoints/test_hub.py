@@ -129,10 +129,10 @@ def test_a_tokenizer_fetches_no_weights_and_they_can_follow(hub):
 
 
 def test_the_metadata_of_a_gguf_needs_only_the_start_of_it(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyengine.checkpoints.hub.HEADER_STEP_BYTES", 100)
+    monkeypatch.setattr("pyengine.checkpoints.hub.headers.FIRST_BYTES", 100)
     tokens = [str(number) for number in range(100)]
     path = write_gguf(tmp_path / "m.gguf", ARRAYS, fill=lambda w: w.add_token_list(tokens))
-    hub.commits[COMMIT] = {"m.gguf": path.read_bytes()[:-200]}
+    hub.commits[COMMIT] = {"m.gguf": path.read_bytes()[:-90]}
     assert open_checkpoint("owner/model", weights=False).metadata["tokenizer.ggml.tokens"] == tokens
 
 

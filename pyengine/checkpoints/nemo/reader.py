@@ -22,7 +22,7 @@ WEIGHTS = "model_weights.ckpt"
 SHARD_FOLDERS = ("model_weights/", "weights/")
 
 
-def read_nemo(path: Path, file: MappedFile) -> Checkpoint:
+def read(path: Path, file: MappedFile) -> Checkpoint:
     return read_members(path, tar_members(file.whole), file)
 
 

@@ -1,0 +1,1 @@
+"""The models on this device: those fetched from the hub, and the copies converted from them."""
