@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pyengine.architectures import Network, families
-from pyengine.architectures.parameters import Ledger, Parameters
+from pyengine.architectures.scope import Ledger, Scope
 from pyengine.architectures.settings import Settings
 from pyengine.checkpoints import DTYPES, Tensor, byte_size
 from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
@@ -90,14 +90,14 @@ def shape_file(model: str, quantize: str = "Q4_K_M", folder: Path = FOLDER) -> P
 def random_network(model: str) -> Network:
     architecture, dimensions, rest = MODELS[model]
     family = families.find(architecture)
-    hub = family.Hub()
-    config = Settings(dict(zip(DIMENSIONS, dimensions, strict=True)) | rest).over(hub.defaults)
-    keys = hub.settings(config)
-    keys |= hub.rope(config, keys["attention.key_length"], None)
+    model_type = family.model_types[0]
+    config = model_type.read(dict(zip(DIMENSIONS, dimensions, strict=True)) | rest)
+    keys = model_type.translate(config).keys
 
     tensors = {"token_embd.weight": random_tensor("token_embd.weight", "F32", dimensions[:2])}
-    weights = Parameters(Inventor(tensors, {}, set(), str))
-    family.Model(Settings(keys), weights, hub_order=False, long=False).forward()
+    family.forward(
+        Scope(Settings(keys, defaults=family.defaults), Inventor(tensors, {}, set(), str))
+    )
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
     return Network(architecture, {"general.architecture": architecture} | metadata, tensors)
 

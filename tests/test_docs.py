@@ -47,7 +47,7 @@ def take(mark):
     return EXAMPLES.pop(name)
 
 
-CLIENT, CLUSTER, FAMILY = take("OpenAI("), take("COMM_WORLD"), take("class Model(")
+CLIENT, CLUSTER, FAMILY = take("OpenAI("), take("COMM_WORLD"), take("FAMILY = Family(")
 
 
 @pytest.fixture(scope="module")

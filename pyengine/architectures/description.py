@@ -10,7 +10,7 @@ from pyengine.architectures import families
 from pyengine.architectures.lora import LoraSource, load_adapter
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
-from pyengine.architectures.translation import Translation
+from pyengine.architectures.translation import ModelType, is_tied
 from pyengine.checkpoints import Checkpoint, as_language_model
 from pyengine.errors import ModelFileError
 
@@ -58,8 +58,8 @@ def describe(
 def require_supported(checkpoint: Checkpoint) -> None:
     """Refuse a model that cannot run, by its config or GGUF keys alone. It needs no tensors."""
     if checkpoint.dialect == "hub":
-        _, hub, config = _text_model(checkpoint)
-        hub.translate(config)
+        _, hub, stated = _text_model(checkpoint.metadata, checkpoint.name)
+        hub.translate(hub.read(stated))
     elif checkpoint.dialect == "gguf":
         families.find(checkpoint.metadata.get("general.architecture", "missing"))
 
@@ -81,15 +81,18 @@ def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
 
 
 def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
-    architecture, hub, config = _text_model(checkpoint)
+    architecture, hub, stated = _text_model(checkpoint.metadata, checkpoint.name)
     corrections = _corrections(architecture, overrides)
     base = Settings(corrections, overridden=corrections).number("rope.freq_base", 0)
-    keys, factors, promised = hub.translate(config, base)
+    config = hub.read(stated, base)
+    keys, factors, promised = hub.translate(config)
+    if "per_layer_config" not in config.read:
+        config.refuse({"per_layer_config": [{}]})
     keys |= _pooling(checkpoint)
 
     tensors = hub.tensors(checkpoint.tensors) | factors
     # Of a tied pair, either may have been saved.
-    if hub.is_tied(config) and "token_embd.weight" not in tensors and "output.weight" in tensors:
+    if is_tied(config) and "token_embd.weight" not in tensors and "output.weight" in tensors:
         tensors["token_embd.weight"] = tensors.pop("output.weight").renamed("token_embd.weight")
 
     return Network(
@@ -104,26 +107,26 @@ def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     )
 
 
-def _text_model(checkpoint: Checkpoint) -> tuple[str, Translation, Settings]:
-    """The architecture, translation and config of the model, or of its text part."""
-    config = Settings(checkpoint.metadata)
+def _text_model(stated: Mapping[str, Any], name: str) -> tuple[str, ModelType, Mapping[str, Any]]:
+    """The architecture, model type and config of the model, or of its text part."""
+    config = Settings(stated)
     if (model_type := config.get("model_type")) is None:
         raise ModelFileError(
-            f"{checkpoint.name} does not say what kind of model it is: it needs a config.json "
+            f"{name} does not say what kind of model it is: it needs a config.json "
             "with a model_type beside its weights. An adapter is passed as `lora`, with its model."
         )
     known: list[str] = []
-    for architecture, hub in families.translations():
-        if model_type == hub.model_type:
-            return architecture, hub(), hub().read(config.values)
+    for architecture, hub in families.model_types():
+        if model_type == hub.name:
+            return architecture, hub, stated
         if model_type == hub.wrapper:
             outer = {key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")}
             text = dict(config.section("text_config"))
             text |= {key: value for key, value in outer.items() if value is not None}
             if text.get("model_type") in (None, model_type):
-                text["model_type"] = hub.model_type
-            return _text_model(replace(checkpoint, metadata=text))
-        known += filter(None, (hub.model_type, hub.wrapper))
+                text["model_type"] = hub.name
+            return _text_model(text, name)
+        known += filter(None, (hub.name, hub.wrapper))
     raise unsupported("model_type", model_type, sorted(set(known)))
 
 
@@ -143,7 +146,7 @@ def _pooling(checkpoint: Checkpoint) -> dict[str, int]:
 
 
 def _corrections(architecture: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    names = SHORT_NAMES | {"norm_eps": families.find(architecture).Model.eps_key}
+    names = SHORT_NAMES | {"norm_eps": families.find(architecture).eps_key}
     corrections = {names.get(name, str(name)): value for name, value in overrides.items()}
     # Saved as a GGUF, these must be floats even if the caller wrote a whole number.
     for key in (names["rope_base"], names["rope_scale"], names["norm_eps"]):

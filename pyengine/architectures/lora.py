@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
 
-from pyengine.architectures import families
 from pyengine.architectures.network import Network
-from pyengine.architectures.parameters import LowRank, listing
+from pyengine.architectures.scope import LowRank, listing
 from pyengine.architectures.settings import Settings
-from pyengine.architectures.tensors import reordered
+from pyengine.architectures.tensors import mapped, reordered
 from pyengine.architectures.translation import is_irrelevant
 from pyengine.checkpoints import Checkpoint, Source, Tensor, open_checkpoint
 from pyengine.checkpoints.tensor import quietly
@@ -50,7 +50,7 @@ def load_adapter(lora: LoraSource, network: Network) -> dict[str, LowRank]:
         pairs = _pairs(adapter, PEFT_FACTOR if from_peft else GGUF_FACTOR, target_name, network)
         changes = {}
         for name, (down, up) in pairs.items():
-            if from_peft != network.hub_order and (order := network.model.gguf_order(name)):
+            if from_peft != network.hub_order and (order := network.gguf_order(name)):
                 order = order if from_peft else order.inverse()
                 down, up = (
                     (reordered(down, order), up) if order.axis else (down, reordered(up, order))
@@ -62,6 +62,18 @@ def load_adapter(lora: LoraSource, network: Network) -> dict[str, LowRank]:
                     Tensor.from_array(f"{name}.lora_b", up.floats() * strength),
                 )
     return changes
+
+
+def merged(network: Network) -> Network:
+    """With the adapter added into the weights that it changes, which become lazy floats."""
+
+    def merge(name: str, change: LowRank) -> Tensor:
+        return mapped(
+            network.tensors[name], lambda w: w + change.up.floats() @ change.down.floats()
+        )
+
+    changed = {name: merge(name, change) for name, change in network.adapter.items()}
+    return replace(network.with_tensors(changed), adapter={}) if changed else network
 
 
 def _read_gguf(adapter: Checkpoint, network: Network) -> Reading:
@@ -81,7 +93,7 @@ def _read_peft(adapter: Checkpoint, network: Network) -> Reading:
         raise ModelFileError(f"{adapter.name} is no LoRA adapter: it has no adapter_config.json.")
     config.refuse({"peft_type": ["LORA"], "init_lora_weights": PLAIN_STARTS, **PEFT_REFUSED})
     alpha, power = config.number("lora_alpha", 8), 0.5 if config.flag("use_rslora", False) else 1
-    hub = families.find(network.architecture).Hub()
+    hub = network.family.model_types[0]
     return lambda target: hub.gguf_name(f"{target}.weight"), lambda rank: alpha / rank**power
 
 
@@ -97,7 +109,7 @@ def _pairs(
     for name, tensor in adapter.tensors.items():
         match = pattern.fullmatch(name)
         target = target_name(match["target"]) if match else None
-        if match and target in network.model.weights.ledger.adaptable:
+        if match and target in network.model.ledger.adaptable:
             factors.setdefault(target, {})[match["factor"].lower()] = tensor
         elif not (match and is_irrelevant(match["target"])):
             faults.append(f"{name} adapts none of the model's projections")

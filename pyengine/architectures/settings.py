@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,22 +21,30 @@ MAX_POSITIONS = 2**31 - 1
 Choice = TypeVar("Choice")
 
 
+@dataclass(frozen=True, eq=False)
 class Settings:
     """The keys under `prefix`. A key without a default is required; null counts as absent."""
 
-    def __init__(
-        self, values: Mapping[str, Any], prefix: str = "", overridden: Collection[str] = ()
-    ) -> None:
-        self.values, self.prefix = values, prefix
-        self.overridden = overridden  # the caller set these, so a fault is not the file's
-        self.read: dict[str, Any] = {}
+    values: Mapping[str, Any]
+    prefix: str = ""
+    overridden: Collection[str] = ()
+    """The caller set these, so a fault is not the file's."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For absent keys. A function among them is called with these settings."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The file's own names for some keys."""
+    read: dict[str, Any] = field(default_factory=dict)
+    """Each key that was asked for, and what the file said."""
 
     def get(self, key: str, default: Any = None) -> Any:
+        key = self.spellings.get(key, key)
         value = self.values.get(self.prefix + key)
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()
         self.read[key] = value
-        return default if value is None else value
+        if value is None:
+            value = self.defaults.get(key, default)
+        return value(self) if callable(value) else value
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_WIDTH
@@ -43,13 +52,14 @@ class Settings:
         """An integer. A default of 0 means "off", and lets the file say 0 as well."""
         return self._count(key, self.get(key, default), 0 if default == 0 else least, most)
 
-    def counts(
-        self, key: str, layers: int, default: int | None = None, *, least: int = 1
-    ) -> list[int]:
-        """One integer for each layer, which the file may state once for all."""
+    def count_in_block(
+        self, key: str, block: int, default: int | None = None, least: int = 1
+    ) -> int:
+        """One block's integer, of a key that is stated either for each block or once for all."""
         value = self.get(key, default)
-        values = self.items(key, layers) if isinstance(value, list) else [value] * layers
-        return [self._count(key, each, least, MAX_WIDTH) for each in values]
+        if isinstance(value, list):
+            value = self.items(key, self.count("block_count"))[block]
+        return self._count(key, value, least, MAX_WIDTH)
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive float. A default of 0 means "off", and lets the file say 0 as well."""
@@ -83,16 +93,13 @@ class Settings:
         value = self.get(key, default)
         if isinstance(value, str | int) and value in meanings:
             return meanings[value]
-        raise unsupported(self.prefix + key, value, meanings)
+        raise unsupported(self.prefix + self.spellings.get(key, key), value, meanings)
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.fault(key, value, "an object")
         return value
-
-    def over(self, defaults: Mapping[str, Any]) -> Settings:
-        return Settings({**defaults, **self.values}, self.prefix, self.overridden)
 
     def refuse(self, features: Mapping[str, Sequence[Any]]) -> None:
         """Refuse what is not built: each key must be absent or have one of its harmless values."""
@@ -101,6 +108,7 @@ class Settings:
                 raise unsupported(self.prefix + key, value, harmless or ["models without it"])
 
     def fault(self, key: str, value: object, wanted: str) -> Exception:
+        key = self.spellings.get(key, key)
         found = "missing" if value is None else reprlib.repr(value)
         if key in self.overridden:
             return ValueError(f"The override of {key} is {found}; it must be {wanted}.")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyengine.architectures import Network
+from pyengine.architectures.export import as_gguf
 from pyengine.checkpoints import Checkpoint, Tensor
 from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
 from pyengine.conversion.encoding import Recoding, commonest_type
@@ -24,7 +25,7 @@ FILL_IN_KEY = re.compile(r"tokenizer\.ggml\.(fim_\w+|prefix|suffix|middle)_token
 def gguf_layout(
     network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe | None
 ) -> Layout:
-    network = network.as_gguf()
+    network = as_gguf(network)
     types = matrix_types(network, recipe) if recipe else {}
     recodings = [
         Recoding(tensor.renamed(name), types.get(name) or kept_type(tensor))

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from pyengine.architectures import Network
+from pyengine.architectures.export import as_hub
 from pyengine.checkpoints import DTYPES, Checkpoint, Tensor
 from pyengine.checkpoints.safetensors_writer import safetensors_header
 from pyengine.conversion.encoding import Recoding, commonest_type
@@ -21,7 +22,7 @@ def hub_layout(
 ) -> Layout:
     if recipe and recipe.base not in TORCH_TYPES:
         raise ValueError(f"safetensors cannot hold {recipe.name}. Use F16 or BF16, or save a GGUF.")
-    config, tensors = network.as_hub()
+    config, tensors = as_hub(network)
     recodings = [Recoding(tensor, float_type(tensor, recipe)) for tensor in tensors.values()]
     # With the widest first, every tensor is aligned without the padding that the format forbids.
     recodings.sort(key=lambda recoding: -DTYPES[recoding.dtype].block_bytes)

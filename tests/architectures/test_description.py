@@ -19,6 +19,7 @@ from support.variants import (
 )
 
 from pyengine.architectures import describe, require_supported
+from pyengine.architectures.export import as_gguf
 from pyengine.checkpoints import Tensor, open_checkpoint
 from pyengine.errors import Error, ModelFileError, UnsupportedModelError
 
@@ -177,7 +178,7 @@ def test_an_override_acts_as_if_the_file_said_so(opened, overrides, config, tmp_
     checkpoint = opened("llama", tmp_path / "plain")
     stated = network_of(tiny_model("llama", tmp_path / "stated", **config))
     if checkpoint.dialect == "gguf":
-        stated = stated.as_gguf()
+        stated = as_gguf(stated)
     corrected = describe(checkpoint, overrides=overrides)
     assert np.array_equal(logits_of(corrected), logits_of(stated))
     assert corrected.variant != describe(checkpoint).variant == describe(checkpoint).variant

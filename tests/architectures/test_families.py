@@ -21,6 +21,7 @@ from support.variants import (
 )
 
 from pyengine.architectures import describe, families
+from pyengine.architectures.export import as_hub
 from pyengine.checkpoints import Tensor, open_checkpoint
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.native import Plan
@@ -117,7 +118,7 @@ def test_the_tensors_of_a_stablelm_gguf_say_which_options_it_has(tmp_path):
 def test_a_stablelm_that_transformers_cannot_hold_is_not_saved_for_it(changes, tmp_path):
     network = network_of(tiny_model("stablelm", tmp_path, **changes))
     with pytest.raises(UnsupportedModelError, match="Save a GGUF"):
-        network.as_hub()
+        as_hub(network)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_no_config_is_saved_that_transformers_would_read_as_another_model(
 ):
     network = network_of(write_variant(variant, tmp_path), overrides=overrides)
     with pytest.raises(UnsupportedModelError, match=message) as raised:
-        network.as_hub()
+        as_hub(network)
     assert "Save a GGUF" in str(raised.value)
 
 

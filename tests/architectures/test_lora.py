@@ -12,6 +12,8 @@ from support.variants import (
     write_gguf,
 )
 
+from pyengine.architectures.export import as_gguf
+from pyengine.architectures.lora import merged
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 
@@ -35,7 +37,7 @@ def test_an_adapter_of_either_form_on_a_model_of_either_form(family, form, tmp_p
     for source in (hub, write_gguf(network_of(hub), tmp_path / "model.gguf")):
         network = network_of(source, lora=(adapter, 0.5))
         assert network.tensors["blk.0.ffn_down.weight"].mapped
-        for adapted in (network, network.merged(), network.as_gguf()):
+        for adapted in (network, merged(network), as_gguf(network)):
             assert_close(logits_of(adapted), expected)
 
 

@@ -56,4 +56,5 @@ def test_an_odd_config_against_transformers(variant, odd, tmp_path):
 
 
 def test_a_null_window_is_not_given_ggufs_default(tmp_path):
-    assert network_of(written("gemma2", tmp_path, {"sliding_window": None})).model.window == 0
+    windowless = network_of(written("gemma2", tmp_path, {"sliding_window": None}))
+    assert windowless.metadata["gemma2.attention.sliding_window"] == 0

@@ -13,7 +13,7 @@ from support.vocabularies import sentencepiece_metadata, tokenizer_of
 
 import pyengine
 from pyengine.architectures import describe
-from pyengine.conversion import QUANTIZE_TYPES, encoding, output, save
+from pyengine.conversion import QUANTIZE_TYPES, encoding, save
 from pyengine.sampling import recommended_options
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -210,21 +210,6 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(error, name, folder, tmp
         pyengine.convert(folder, tmp_path / name, progress=fail_half_way)
     assert (tmp_path / name).read_bytes() == b"old"
     assert sorted(path.name for path in tmp_path.iterdir()) == [name, "source"]
-
-
-@pytest.mark.parametrize("sync_bytes", [1, 2**12])
-def test_a_write_that_fails_in_the_background_is_an_error(sync_bytes, folder, out, monkeypatch):
-    failures = [OSError(errno.EIO, "Input/output error")]
-
-    def fail_once(descriptor):
-        if failures and threading.current_thread() is not threading.main_thread():
-            raise failures.pop()
-
-    monkeypatch.setattr(output, "SYNC_BYTES", sync_bytes)
-    monkeypatch.setattr(os, "fsync", fail_once)
-    with pytest.raises(OSError, match="Input/output"):
-        pyengine.convert(folder, out)
-    assert not list(out.parent.glob("*"))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

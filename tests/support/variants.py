@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 
 from pyengine.architectures import describe
+from pyengine.architectures.export import as_gguf, as_hub
 from pyengine.checkpoints import open_checkpoint
 from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
 from support.models import FAMILIES, FULL, SLIDING, tiny_model, write_safetensors
@@ -102,7 +103,7 @@ def write_gguf(network, path):
     """Write with the gguf package, as F32 and without a vocabulary."""
     import gguf
 
-    network = network.as_gguf()
+    network = as_gguf(network)
     writer = gguf.GGUFWriter(path, network.architecture)
     for key, value in network.metadata.items():
         if key != "general.architecture":
@@ -126,7 +127,7 @@ def finish(writer, path):
 
 
 def write_hub(network, folder):
-    config, tensors = network.as_hub()
+    config, tensors = as_hub(network)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     arrays = {name: tensor.floats() for name, tensor in tensors.items()}

@@ -1,34 +1,61 @@
-"""Gemma 3: Gemma 2 with Qwen3's head norms. Five layers in six slide, with a rope of their own."""
+"""Gemma 3: Gemma 2 with Qwen3's head norms. Five blocks in six slide, with a rope of their own."""
 
-from typing import ClassVar
+from functools import partial
 
-from pyengine.architectures.families import gemma2, qwen3
-from pyengine.architectures.hub_rope import ORIGINAL
+from pyengine.architectures.decoder import decoder
+from pyengine.architectures.families import gemma2
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
+from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import Settings, periodic
+from pyengine.architectures.translation import ModelType, hub_block_count
+from pyengine.native.graph import Value
+
+PERIOD = 6
 
 
-class Model(gemma2.Model, qwen3.Model):
-    default_window, window_period = 0, 6
-    layers_of_27b = 62
-    default_caps: ClassVar[dict[str, float]] = {gemma2.LOGIT_CAP: 0.0}
-
-    def configure(self) -> None:
-        super().configure()
-        self.window_rope_base = self.window_rope_base or 10000.0
+def block(x: Value, scope: Scope) -> Value:
+    scale = scope.settings.number(gemma2.SCALE)
+    branch = attention(rms_norm(x, scope, "attn_norm"), scope, norm=head_rms_norm, scale=scale)
+    x = x + rms_norm(branch, scope, "post_attention_norm")
+    branch = gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
+    return x + rms_norm(branch, scope, "post_ffw_norm")
 
 
-class Hub(gemma2.Hub):
-    model_type, wrapper = "gemma3_text", "gemma3"
-    rope_by_layer = True
-    unread: ClassVar[set[str]] = {ORIGINAL}
-    defaults = gemma2.Hub.defaults | {
-        **Model.default_caps,
-        "max_position_embeddings": 131072,
-        "rope_local_base_freq": 10000.0,
-        "rope_theta": 1e6,
-    }
-    caps = Model.default_caps.keys()
+def usual_windows(config: Settings) -> list[bool]:
+    return periodic(config.count("sliding_window_pattern", PERIOD), hub_block_count(config))
 
-    def default_slides(self, config: Settings) -> list[bool]:
-        period = config.count("sliding_window_pattern", Model.window_period)
-        return periodic(period, self.layers(config))
+
+DEFAULTS = gemma2.DEFAULTS | {
+    "max_position_embeddings": 131072,
+    "rope_local_base_freq": 10000.0,
+    "rope_theta": 1e6,
+}
+GGUF_DEFAULTS = {
+    feed_forward.ACTIVATION: gemma2.GELU,
+    rope.WINDOW_BASE: 10000.0,
+    windows.PATTERN: PERIOD,
+}
+
+GEMMA3 = ModelType(
+    "gemma3_text",
+    [
+        *gemma2.LAYERS,
+        gemma2.SCORE_SCALE,
+        norms.GAINS_AROUND_ZERO,
+        hub_rope.translation(by_layer=True),
+        windows.translation(usual_windows),
+    ],
+    wrapper="gemma3",
+    spellings=gemma2.SPELLINGS,
+    unread={hub_rope.ORIGINAL},
+    defaults=DEFAULTS,
+)
+FAMILY = Family(
+    decoder(block, embed=gemma2.embed, head=gemma2.head),
+    [GEMMA3],
+    defaults=GGUF_DEFAULTS | {gemma2.SCALE: partial(gemma2.usual_scale, blocks_of_27b=62)},
+)

@@ -1,68 +1,212 @@
-"""Gemma 4: Gemma 3 with an embedding for each layer, and last layers that borrow their caches."""
+"""Gemma 4: Gemma 3 with an embedding for each block, and last blocks that borrow their KV caches.
 
-from typing import Any
+Blocks without a window have larger heads than the others.
+"""
 
-from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.families import gemma3
-from pyengine.architectures.hub_rope import FULL, SLIDING
-from pyengine.architectures.layer_inputs import (
-    INPUT_NAMES,
-    LayerInputDecoder,
-    LayerInputTranslation,
+import numpy as np
+
+from pyengine.architectures.decoder import decoder
+from pyengine.architectures.families import gemma2, gemma3
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.layers.attention import attend, write_kv
+from pyengine.architectures.layers.embeddings import vocabulary_size
+from pyengine.architectures.layers.feed_forward import activate, gated_feed_forward
+from pyengine.architectures.layers.heads import (
+    KEY_HEADS,
+    full_head_size,
+    head_size,
+    hub_head_size,
+    hub_key_heads,
+    key_heads,
+    query_heads,
 )
-from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import Settings
-from pyengine.architectures.shared_attention import (
-    SHARED,
-    SharedAttentionDecoder,
-    SharedAttentionTranslation,
+from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
+from pyengine.architectures.layers.windows import FULL, SLIDING
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.settings import Settings, periodic, unsupported
+from pyengine.architectures.translation import Keys, ModelType, Translation, hub_block_count
+from pyengine.native import ops
+from pyengine.native.graph import Value, require
+from pyengine.native.kernels import MAX_HEAD_SIZE
+
+BORROWING = "attention.shared_kv_layers"
+INPUT_WIDTH = "embedding_length_per_layer_input"
+OUTPUT_SCALE = "layer_output_scale.weight"
+PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
+
+
+def embed(model: Scope) -> Value:
+    model.shared(block_inputs)  # made here, so that no block's operations include them
+    return model.shared(gemma2.embed)
+
+
+def block(x: Value, scope: Scope) -> Value:
+    branch = sharing_attention(rms_norm(x, scope, "attn_norm"), scope)
+    x = x + rms_norm(branch, scope, "post_attention_norm")
+    branch = gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
+    x = x + rms_norm(branch, scope, "post_ffw_norm")
+    if inputs := scope.shared(block_inputs):
+        own = inputs[scope.index]
+        gate = activate(scope.linear(x, "inp_gate", own.width), scope)
+        x = x + rms_norm(scope.linear(gate * own, "proj", x.width), scope, "post_norm")
+    return x * float(scope.floats(OUTPUT_SCALE, 1)[0]) if scope.has(OUTPUT_SCALE) else x
+
+
+def block_inputs(model: Scope) -> list[Value]:
+    """Each block's own embedding of the token, if the model has such."""
+    size = model.settings.count(INPUT_WIDTH, 0)
+    if not size:
+        return []
+    blocks = len(model.blocks())
+    table = model.tensor("per_layer_token_embd.weight", vocabulary_size(model), blocks * size)
+    projected = model.linear(model.shared(gemma2.embed), "per_layer_model_proj", blocks * size)
+    projected = rms_norm(projected * model.width**-0.5, model, "per_layer_proj_norm", size)
+    inputs: Value = (projected + ops.embed(table) * size**0.5) * 0.5**0.5
+    return inputs.split(*[size] * blocks)
+
+
+def sharing_attention(x: Value, scope: Scope) -> Value:
+    """A block that has no KV cache takes the latest one of its kind, with a window or without."""
+    caches = scope.shared(latest_caches)
+    slides = windows.slides(scope)
+    queries = scope.linear(x, "attn_q", query_heads(scope) * head_size(scope))
+    if scope.index < scope.shared(own_cache_count):
+        caches[slides] = own_cache(x, scope)
+    else:
+        scope.skip("attn_k", "attn_v")
+    require(slides in caches, f"layer {scope.index} has no cache to borrow")
+    queries = rope.rotate(head_rms_norm(queries, scope, "attn_q_norm"), scope)
+    mixed = attend(queries, caches[slides], scope, scope.settings.number(gemma2.SCALE))
+    return scope.linear(mixed, "attn_output", x.width)
+
+
+def own_cache(x: Value, scope: Scope) -> ops.KeyValues:
+    """Values are normalized. A full block with no projection for them takes that of its keys."""
+    keys = values = scope.linear(x, "attn_k", key_heads(scope) * head_size(scope))
+    if windows.slides(scope) or scope.has("attn_v.weight"):
+        values = scope.linear(x, "attn_v", keys.width)
+    no_gain = np.ones(head_size(scope), np.float32)
+    values = ops.rms_norm(values, no_gain, scope.settings.number(norms.RMS_EPS))
+    return write_kv(rope.rotate(head_rms_norm(keys, scope, "attn_k_norm"), scope), values, scope)
+
+
+def latest_caches(model: Scope) -> dict[bool, ops.KeyValues]:
+    """By whether they slide. The blocks fill it in."""
+    return {}
+
+
+def own_cache_count(model: Scope) -> int:
+    blocks = len(model.blocks())
+    return blocks - model.settings.count(BORROWING, 0, most=blocks)
+
+
+def full_block(config: Settings) -> Settings:
+    """How the blocks without a window differ. The shapes then confirm it for each."""
+    if "per_layer_config" in config.values:
+        blocks = Settings(config.section("per_layer_config"))
+        for index in blocks.values:
+            for key in blocks.section(index).keys() - PER_LAYER_KEYS:
+                raise unsupported("per_layer_config", key, PER_LAYER_KEYS)
+        return Settings(blocks.section(str(hub_block_count(config) - 1)))
+    heads = config.get("num_global_key_value_heads") if keys_are_values(config) else None
+    return Settings({"head_dim": config.get("global_head_dim"), "num_key_value_heads": heads})
+
+
+def full_block_head_size(config: Settings) -> int:
+    return full_block(config).count("head_dim", hub_head_size(config), most=MAX_HEAD_SIZE)
+
+
+def keys_are_values(config: Settings) -> bool:
+    return config.flag("attention_k_eq_v", False)
+
+
+def to_gguf(config: Settings) -> Keys:
+    blocks = hub_block_count(config)
+    slides = windows.blocks_of_type(config, SLIDING, periodic(gemma3.PERIOD, blocks))
+    slides[-1] = False  # transformers insists on it
+    window_heads = hub_key_heads(config)
+    full_heads = full_block(config).count("num_key_value_heads", window_heads)
+    borrowing = config.count("num_kv_shared_layers", 0, most=blocks)
+    width = config.count("intermediate_size")
+    borrowing_width = 2 * width if config.flag("use_double_wide_mlp", False) else width
+    return {
+        windows.PATTERN: slides,
+        KEY_HEADS: [window_heads if each else full_heads for each in slides],
+        "attention.key_length": full_block_head_size(config),
+        "attention.value_length": full_block_head_size(config),
+        "attention.key_length_swa": hub_head_size(config),
+        "attention.value_length_swa": hub_head_size(config),
+        "rope.dimension_count_swa": hub_head_size(config),
+        gemma2.SCALE: 1.0,
+        BORROWING: borrowing,
+        INPUT_WIDTH: config.count("hidden_size_per_layer_input", 0),
+        feed_forward.WIDTH: [width] * (blocks - borrowing) + [borrowing_width] * borrowing,
+    }
+
+
+def to_hub(model: Scope) -> Keys:
+    blocks = model.blocks()
+    first_full = next((scope for scope in blocks if not windows.slides(scope)), blocks[0])
+    widths = {scope.count(feed_forward.WIDTH) for scope in blocks}
+    return {
+        "attention_k_eq_v": not first_full.has("attn_v.weight"),
+        "global_head_dim": full_head_size(model),
+        "head_dim": model.settings.count("attention.key_length_swa"),
+        "hidden_size_per_layer_input": model.settings.count(INPUT_WIDTH, 0),
+        "num_global_key_value_heads": key_heads(first_full),
+        "num_key_value_heads": key_heads(blocks[0]),
+        "num_kv_shared_layers": model.settings.count(BORROWING, 0),
+        "use_double_wide_mlp": len(widths) > 1,
+        "vocab_size_per_layer_input": vocabulary_size(model),
+    }
+
+
+def promised(config: Settings) -> list[str]:
+    return [OUTPUT_SCALE] if keys_are_values(config) else [OUTPUT_SCALE, "attn_v.weight"]
+
+
+OWN = Translation(
+    names={
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+    },
+    block_names={
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "layer_scalar": OUTPUT_SCALE,
+    },
+    to_gguf=to_gguf,
+    to_hub=to_hub,
+    promised=promised,
+    refused={"enable_moe_block": [False]},
 )
-from pyengine.native.graph import Value
-
-SCALE = "layer_output_scale.weight"
-
-
-class Model(LayerInputDecoder, SharedAttentionDecoder, gemma3.Model):
-    def configure(self) -> None:
-        super().configure()
-        self.score_scale = self.settings.number("attention.scale", 1.0)
-
-    def block(self, x: Value, layer: Parameters) -> Value:
-        x = super().block(x, layer)
-        return x * float(layer.floats(SCALE, 1)[0]) if layer.has(SCALE) else x
-
-
-class Hub(SharedAttentionTranslation, LayerInputTranslation, gemma3.Hub):
-    model_type, wrapper = "gemma4_text", "gemma4"
-    gain_offset = 0.0
-    unread = gemma3.Hub.unread | {"query_pre_attn_scalar", "sliding_window_pattern"}
-    defaults = gemma3.Hub.defaults | {
+GEMMA4 = ModelType(
+    "gemma4_text",
+    [
+        *gemma2.LAYERS,
+        hub_rope.translation(by_layer=True, head_size=full_block_head_size),
+        windows.translation(windows.every(gemma3.PERIOD)),
+        OWN,
+    ],
+    wrapper="gemma4",
+    spellings=gemma2.SPELLINGS,
+    unread={hub_rope.ORIGINAL, "query_pre_attn_scalar", "sliding_window_pattern"},
+    defaults=gemma3.DEFAULTS
+    | {
         "global_head_dim": 512,
         "hidden_size_per_layer_input": 256,
-        "query_pre_attn_scalar": 1,
         "rope_parameters": {
             FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
             SLIDING: {"rope_theta": 10000.0},
         },
         "sliding_window": 512,
-    }
-    refused = gemma3.Hub.refused | {"enable_moe_block": [False]}
-    del refused["per_layer_config"]  # `full_layer` reads it
-    layer_names = gemma3.Hub.layer_names | INPUT_NAMES | {"layer_scalar": SCALE}
-
-    def settings(self, config: Settings) -> dict[str, Any]:
-        keys = super().settings(config)
-        inner, shared = keys["feed_forward_length"], keys[SHARED]
-        last_inner = 2 * inner if config.flag("use_double_wide_mlp", False) else inner
-        widths = [inner] * (self.layers(config) - shared) + [last_inner] * shared
-        return keys | {"feed_forward_length": widths}
-
-    def slides(self, config: Settings) -> list[bool]:
-        return [*super().slides(config)[:-1], False]
-
-    def promised(self, config: Settings) -> list[str]:
-        return [*super().promised(config), SCALE]
-
-    def config(self, model: Decoder) -> dict[str, Any]:
-        doubled = model.inner_widths[-1] != model.inner_widths[0]
-        return super().config(model) | {"use_double_wide_mlp": doubled}
+    },
+)
+FAMILY = Family(
+    decoder(block, embed=embed, head=gemma2.head),
+    [GEMMA4],
+    defaults=gemma3.GGUF_DEFAULTS | {gemma2.SCALE: 1.0},
+)

@@ -1,37 +1,49 @@
 """Granite: a Llama with four constant factors."""
 
+from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import llama
-from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.translation import Translation
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import hub_rope, rope
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.embeddings import embed_tokens, lm_head
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.norms import rms_norm
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import ModelType, Translation
 from pyengine.native.graph import Value
 
-
-class Model(llama.Model):
-    refused = llama.Model.refused | {"rope.scaling.finetuned": [True]}  # false turns rope off
-
-    def configure(self) -> None:
-        self.score_scale = self.settings.number("attention.scale", self.score_scale)
-        self.branch_scale = self.settings.number("residual_scale", 1.0)
-
-    def embed(self) -> Value:
-        return super().embed() * self.settings.number("embedding_scale", 1.0)
-
-    def attention(self, x: Value, layer: Parameters) -> Value:
-        return super().attention(x, layer) * self.branch_scale
-
-    def feed_forward(self, x: Value, layer: Parameters) -> Value:
-        return super().feed_forward(x, layer) * self.branch_scale
-
-    def head(self, x: Value, *, precise: bool = False) -> Value:
-        return super().head(x * (1 / self.settings.number("logit_scale")), precise=precise)
+FACTORS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "logits_scaling": "logit_scale",
+    "residual_multiplier": "residual_scale",
+}
 
 
-class Hub(Translation):
-    model_type = "granite"
-    numbers = Translation.numbers | {
-        "attention.scale": "attention_multiplier",
-        "embedding_scale": "embedding_multiplier",
-        "logit_scale": "logits_scaling",
-        "residual_scale": "residual_multiplier",
-    }
-    defaults = Translation.defaults | dict.fromkeys(numbers.values(), 1.0)
+def embed(model: Scope) -> Value:
+    model.settings.refuse({"rope.scaling.finetuned": [True]})  # false turns rope off
+    return embed_tokens(model) * model.settings.number("embedding_scale")
+
+
+def block(x: Value, scope: Scope) -> Value:
+    share = scope.settings.number("residual_scale")
+    scale = scope.settings.number("attention.scale", 0)
+    normed = rms_norm(x, scope, "attn_norm")
+    x = x + attention(normed, scope, rotate=rope.rotate_adjacent, scale=scale) * share
+    return x + gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope) * share
+
+
+def head(x: Value, model: Scope) -> Value:
+    return lm_head(x * (1 / model.settings.number("logit_scale")), model)
+
+
+GRANITE = ModelType(
+    "granite",
+    [*llama.LAYERS, hub_rope.TRANSLATION, rope.ADJACENT_PAIRS, Translation(numbers=FACTORS)],
+    defaults=llama.DEFAULTS | dict.fromkeys(FACTORS, 1.0),
+)
+FAMILY = Family(
+    decoder(block, embed=embed, head=head),
+    [GRANITE],
+    defaults={"embedding_scale": 1.0, "residual_scale": 1.0},
+)

@@ -1,47 +1,51 @@
-"""Llama and Mistral: the plain decoder. GGUF pairs adjacent values for rope; the hub, halves."""
+"""Llama and Mistral: the plain decoder, from which most other families differ in a few things."""
 
-from typing import Any, Literal
-
-import numpy as np
-
-from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.tensors import Order
-from pyengine.architectures.translation import BIASES, Translation
+from pyengine.architectures.decoder import DECODER, DENSE, decoder
+from pyengine.architectures.family import Family, Forward
+from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.heads import full_head_size
+from pyengine.architectures.layers.norms import rms_norm
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import Keys, ModelType, Translation
 from pyengine.errors import UnsupportedModelError
+from pyengine.native.graph import Value
 
 
-class Model(Decoder):
-    refused = Decoder.refused | {"expert_count": [0]}  # Mixtral goes by this name too
-
-    @property
-    def pairs(self) -> Literal["adjacent", "halves"]:
-        return "halves" if self.hub_order else "adjacent"
-
-    def gguf_order(self, name: str) -> Order | None:
-        if not name.endswith(("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias")):
-            return None
-        rows = np.arange(self.weights.rows(name)).reshape(-1, self.head_size)
-        rows[:, : self.rope.size] = rows[:, np.arange(self.rope.size).reshape(2, -1).T.ravel()]
-        return Order(rows.ravel())
+def block(x: Value, scope: Scope) -> Value:
+    x = x + attention(rms_norm(x, scope, "attn_norm"), scope, rotate=rope.rotate_adjacent)
+    return x + gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
 
 
-class Hub(Translation):
-    model_type = "llama"
-    partial_rope = True  # a NeMo archive may ask for it
-
-    def config(self, model: Decoder) -> dict[str, Any]:
-        if model.rope.size != model.head_size:
-            raise UnsupportedModelError("transformers' rope turns all of a head. Save a GGUF.")
-        windowed = model.window and self.model_type == "llama"
-        return MistralHub().config(model) if windowed else super().config(model)
+def forward(model: Scope) -> Forward:
+    model.settings.refuse({"expert_count": [0]})  # Mixtral goes by this name too
+    return decoder(block)(model)
 
 
-class MistralHub(Hub):
-    model_type, wrapper = "mistral", "mistral3"
-    defaults = Hub.defaults | {
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    }
-    refused = Hub.refused | dict.fromkeys(BIASES, (False,))
-    window_period = 0
+def require_whole_rope(model: Scope) -> Keys:
+    if model.shared(rope.Rope).size != full_head_size(model):
+        raise UnsupportedModelError("its rope turns all of a head.")
+    return {}
+
+
+# RMSNorm, rope, and a gated feed-forward network with SiLU. Relatives start from these.
+LAYERS = (*DECODER, *DENSE, norms.RMS_NORM, feed_forward.activation("silu"))
+DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+# A NeMo archive may ask for partial rope, which transformers' Llama would pass over.
+ROPE = (
+    hub_rope.translation(partial=True),
+    rope.ADJACENT_PAIRS,
+    Translation(to_hub=require_whole_rope),
+)
+UNBIASED = Translation(refused={"attention_bias": [False], "mlp_bias": [False]})
+
+LLAMA = ModelType("llama", [*LAYERS, *ROPE], defaults=DEFAULTS)
+MISTRAL = ModelType(
+    "mistral",
+    [*LAYERS, *ROPE, UNBIASED, windows.translation(windows.every(0))],
+    wrapper="mistral3",
+    defaults=DEFAULTS
+    | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+)
+FAMILY = Family(forward, [LLAMA, MISTRAL])

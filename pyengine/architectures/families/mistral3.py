@@ -1,33 +1,58 @@
 """Ministral 3: a Llama whose queries grow with position, but only past the original context."""
 
-from typing import Any
-
-from pyengine.architectures import hub_rope
-from pyengine.architectures.decoder import Decoder
+from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import llama
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import hub_rope, rope, windows
+from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import Settings
+from pyengine.architectures.translation import Keys, ModelType, Translation
+
+GROWTH = "attention.temperature_scale"
 
 
-class Model(llama.Model):
-    def configure(self) -> None:
-        self.query_growth = self.settings.number("attention.temperature_scale", 0)
-
-    @property
-    def longest_context(self) -> int:
-        """No operation scales by position, so the context ends where the growth would begin."""
-        longest = super().longest_context
-        return min(longest, self.rope.original_context) if self.query_growth else longest
+def context(model: Scope) -> rope.Context:
+    """No operation scales by position, so the context ends where the growth would begin."""
+    usual = rope.context(model)
+    if not model.settings.number(GROWTH, 0):
+        return usual
+    longest = min(usual.longest, model.shared(rope.Rope).original_context)
+    return rope.Context(min(usual.default, longest), longest, usual.long_rope)
 
 
-class Hub(llama.MistralHub):
-    model_type = "ministral3"
-    partial_rope = False
-    unread = llama.MistralHub.unread | {"layer_types"}
-    defaults = llama.MistralHub.defaults | {
+def to_gguf(config: Settings) -> Keys:
+    stated = hub_rope.parameters(config)
+    return {
+        GROWTH: stated.number("llama_4_scaling_beta", 0),
+        "rope.scaling.original_context_length": hub_rope.original_context(stated),
+    }
+
+
+def to_hub(model: Scope) -> Keys:
+    growth = {
+        "llama_4_scaling_beta": model.settings.number(GROWTH, 0),
+        hub_rope.ORIGINAL: model.shared(rope.Rope).original_context,
+    }
+    return {"rope_parameters": hub_rope.to_hub(model) | growth}
+
+
+MINISTRAL3 = ModelType(
+    "ministral3",
+    [
+        *llama.LAYERS,
+        llama.UNBIASED,
+        windows.translation(windows.every(0)),
+        hub_rope.TRANSLATION,
+        rope.ADJACENT_PAIRS,
+        Translation(to_gguf=to_gguf, to_hub=to_hub),
+    ],
+    unread={"layer_types"},
+    defaults=llama.DEFAULTS
+    | {
         "head_dim": 128,
         "max_position_embeddings": 262144,
+        "num_key_value_heads": 8,
         "rms_norm_eps": 1e-5,
-        "sliding_window": None,
         "rope_parameters": {
             "rope_type": "yarn",
             "rope_theta": 1e6,
@@ -37,19 +62,6 @@ class Hub(llama.MistralHub):
             "mscale_all_dim": 1.0,
             "llama_4_scaling_beta": 0.1,
         },
-    }
-
-    def settings(self, config: Settings) -> dict[str, Any]:
-        stated = hub_rope.parameters(config)
-        return super().settings(config) | {
-            "attention.temperature_scale": stated.number("llama_4_scaling_beta", 0),
-            "rope.scaling.original_context_length": hub_rope.original_context(stated),
-        }
-
-    def config(self, model: Decoder) -> dict[str, Any]:
-        config = super().config(model)
-        config["rope_parameters"] |= {
-            "llama_4_scaling_beta": model.settings.number("attention.temperature_scale", 0),
-            hub_rope.ORIGINAL: model.rope.original_context,
-        }
-        return config
+    },
+)
+FAMILY = Family(decoder(llama.block), [MINISTRAL3], context=context)

@@ -1,21 +1,36 @@
 """Nemotron-4 and Minitron: StableLM's attention, and a squared ReLU with no gate."""
 
+from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import stablelm
-from pyengine.architectures.layer_norm import LayerNormDecoder
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import feed_forward, norms
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import plain_feed_forward
+from pyengine.architectures.layers.norms import layer_norm
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import ModelType
+from pyengine.native.graph import Value
 
 
-class Model(LayerNormDecoder):
-    gated = False
-    default_activation = "relu2"
+def block(x: Value, scope: Scope) -> Value:
+    x = x + attention(layer_norm(x, scope, "attn_norm"), scope)
+    return x + plain_feed_forward(layer_norm(x, scope, "ffn_norm"), scope)
 
 
-class Hub(stablelm.PartialRope):
-    model_type = "nemotron"
-    eps_key = "norm_eps"
-    default_activation = Model.default_activation
-    gain_offset = 1.0
-    defaults = stablelm.PartialRope.defaults | {
+NEMOTRON = ModelType(
+    "nemotron",
+    [*stablelm.LAYERS, norms.GAINS_AROUND_ZERO, feed_forward.activation("relu2")],
+    spellings={"layer_norm_eps": "norm_eps"},
+    defaults={
         "max_position_embeddings": 4096,
         "norm_eps": 1e-5,
         "partial_rotary_factor": 0.5,
-    }
+        "rope_theta": 10000.0,
+    },
+)
+FAMILY = Family(
+    decoder(block, norm=layer_norm),
+    [NEMOTRON],
+    defaults={feed_forward.ACTIVATION: "relu2"},
+    eps_key=norms.LAYER_EPS,
+)

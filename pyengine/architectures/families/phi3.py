@@ -1,44 +1,52 @@
 """Phi-3 and Phi-4: queries, keys and values come from one matrix, and so do gate and up."""
 
-from typing import Any
-
-from pyengine.architectures import hub_rope
-from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.parameters import Parameters
-from pyengine.architectures.settings import Settings
-from pyengine.architectures.translation import Translation
-from pyengine.native import ops
+from pyengine.architectures.decoder import decoder
+from pyengine.architectures.families import llama
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import feed_forward, hub_rope, rope, windows
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import activate
+from pyengine.architectures.layers.norms import rms_norm
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import Keys, ModelType, Translation
 from pyengine.native.graph import Value
 
 
-class Model(Decoder):
-    def feed_forward(self, x: Value, layer: Parameters) -> Value:
-        width = self.inner_widths[layer.index]
-        gate, up = layer.linear(x, "ffn_up", 2 * width).split(width, width)
-        return layer.linear(ops.activate(gate, self.activation) * up, "ffn_down", self.width)
+def block(x: Value, scope: Scope) -> Value:
+    x = x + attention(rms_norm(x, scope, "attn_norm"), scope)
+    return x + fused_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
 
 
-class Hub(Translation):
-    model_type = "phi3"
-    window_period = 0
-    partial_rope = True
-    unread = Translation.unread | {"layer_types"}
-    defaults = Translation.defaults | {
-        "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096,
-        "rms_norm_eps": 1e-5,
-    }
-    rope_kinds = hub_rope.KINDS | dict.fromkeys(["su", "yarn"], hub_rope.KINDS["longrope"])
-    layer_names = Translation.layer_names | {
-        "self_attn.qkv_proj": "attn_qkv",
-        "mlp.gate_up_proj": "ffn_up",
+def fused_feed_forward(x: Value, scope: Scope) -> Value:
+    width = scope.count(feed_forward.WIDTH)
+    gate, up = scope.linear(x, "ffn_up", 2 * width).split(width, width)
+    return scope.linear(activate(gate, scope) * up, "ffn_down", x.width)
+
+
+def to_hub(model: Scope) -> Keys:
+    return {
+        "rope_parameters": hub_rope.to_hub(model, only_longrope=True),
+        hub_rope.ORIGINAL: model.shared(rope.Rope).original_context,
     }
 
-    def promised(self, config: Settings) -> list[str]:
-        return ["attn_qkv.weight"]
 
-    def config(self, model: Decoder) -> dict[str, Any]:
-        return super().config(model) | {
-            "rope_parameters": hub_rope.to_hub(model.rope, model.head_size, only_longrope=True),
-            hub_rope.ORIGINAL: model.rope.original_context,
-        }
+# Early configs had other names for LongRoPE.
+ROPE_KINDS = hub_rope.KINDS | dict.fromkeys(["su", "yarn"], hub_rope.KINDS["longrope"])
+
+PHI3 = ModelType(
+    "phi3",
+    [
+        *llama.LAYERS,
+        hub_rope.translation(partial=True, kinds=ROPE_KINDS),
+        windows.translation(windows.every(0)),
+        Translation(
+            block_names={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+            promised=lambda config: ["attn_qkv.weight"],
+            to_hub=to_hub,
+        ),
+    ],
+    unread={"layer_types", "attention_bias", "mlp_bias"},
+    defaults=llama.DEFAULTS
+    | {"max_position_embeddings": 4096, hub_rope.ORIGINAL: 4096, "rms_norm_eps": 1e-5},
+)
+FAMILY = Family(decoder(block), [PHI3])

@@ -1,16 +1,20 @@
 """Qwen3: each head's query and key is normalized before rope."""
 
-from pyengine.architectures.decoder import Decoder
+from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import qwen2
-from pyengine.architectures.parameters import Parameters
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import ModelType
 from pyengine.native.graph import Value
 
 
-class Model(Decoder):
-    def head_norm(self, x: Value, layer: Parameters, name: str) -> Value:
-        return self.norm(x, layer, name, self.size(layer))
+def block(x: Value, scope: Scope) -> Value:
+    x = x + attention(rms_norm(x, scope, "attn_norm"), scope, norm=head_rms_norm)
+    return x + gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
 
 
-class Hub(qwen2.OptionalWindow):
-    model_type = "qwen3"
-    defaults = qwen2.OptionalWindow.defaults | {"head_dim": 128}
+QWEN3 = ModelType("qwen3", qwen2.LAYERS, defaults=qwen2.DEFAULTS | {"head_dim": 128})
+FAMILY = Family(decoder(block), [QWEN3])

@@ -1,75 +1,53 @@
-"""Qwen3-MoE: a Qwen3 in which a router picks a few of many small feed-forward networks."""
+"""Qwen3-MoE: a Qwen3 with experts in place of the feed-forward network, in all blocks or some."""
 
-from typing import Any
-
-from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.families import qwen3
-from pyengine.architectures.parameters import Parameters
+from pyengine.architectures.decoder import decoder
+from pyengine.architectures.families import llama, qwen2
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import experts, hub_rope, windows
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
+from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import Settings
-from pyengine.native import ops
+from pyengine.architectures.translation import Keys, ModelType, Translation
 from pyengine.native.graph import Value
 
-MAX_EXPERTS = 1024
+
+def block(x: Value, scope: Scope) -> Value:
+    x = x + attention(rms_norm(x, scope, "attn_norm"), scope, norm=head_rms_norm)
+    normed = rms_norm(x, scope, "ffn_norm")
+    if is_dense(scope):
+        return x + gated_feed_forward(normed, scope)
+    return x + experts.mixture(normed, scope, experts.route(normed, scope))
 
 
-class Model(qwen3.Model):
-    def configure(self) -> None:
-        self.experts = self.settings.count("expert_count", most=MAX_EXPERTS)
-        self.chosen = self.settings.count("expert_used_count", most=self.experts)
-        self.expert_width = self.settings.count("expert_feed_forward_length")
-        self.renormalize = self.settings.flag("expert_weights_norm", True)
-
-    def feed_forward(self, x: Value, layer: Parameters) -> Value:
-        if is_dense(layer):
-            return super().feed_forward(x, layer)
-        scores = layer.linear(x, "ffn_gate_inp", self.experts)
-        routing = ops.route(scores, self.chosen, renormalize=self.renormalize)
-
-        def expert_linear(x: Value, role: str, rows: int, columns: int) -> Value:
-            return ops.expert_linear(x, layer.experts(role, self.experts, rows, columns), routing)
-
-        gate = expert_linear(x, "gate", self.expert_width, self.width)
-        up = expert_linear(x, "up", self.expert_width, self.width)
-        inner = ops.activate(gate, self.activation) * up
-        return ops.mix(expert_linear(inner, "down", self.width, self.expert_width), routing)
+def is_dense(scope: Scope) -> bool:
+    return scope.has("ffn_gate.weight")
 
 
-class Hub(qwen3.Hub):
-    model_type = "qwen3_moe"
-    defaults = qwen3.Hub.defaults | {
-        "head_dim": None,
-        "intermediate_size": 6144,
-        "num_experts_per_tok": 8,
-        "num_key_value_heads": 4,
-    }
-    counts = qwen3.Hub.counts | {
-        "expert_count": "num_experts",
-        "expert_used_count": "num_experts_per_tok",
-        "expert_feed_forward_length": "moe_intermediate_size",
-    }
-    layer_names = qwen3.Hub.layer_names | {
-        "mlp.gate": "ffn_gate_inp",
-        "mlp.experts.0.gate_proj": "ffn_gate.0",
-        "mlp.experts.0.up_proj": "ffn_up.0",
-        "mlp.experts.0.down_proj": "ffn_down.0",
-        "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-        "mlp.experts.down_proj": "ffn_down_exps.weight",
+def to_gguf(config: Settings) -> Keys:
+    return {experts.RENORMALIZE: config.flag("norm_topk_prob", False)}
+
+
+def to_hub(model: Scope) -> Keys:
+    return {
+        "norm_topk_prob": model.settings.flag(experts.RENORMALIZE, True),
+        "mlp_only_layers": [scope.index for scope in model.blocks() if is_dense(scope)],
     }
 
-    def settings(self, config: Settings) -> dict[str, Any]:
-        config = config.over({"num_experts": config.get("num_local_experts")})
-        renormalize = config.flag("norm_topk_prob", False)
-        return super().settings(config) | {"expert_weights_norm": renormalize}
 
-    def config(self, model: Decoder) -> dict[str, Any]:
-        return super().config(model) | {
-            "norm_topk_prob": model.settings.flag("expert_weights_norm", True),
-            "mlp_only_layers": [i for i in range(model.layers) if is_dense(model.weights.layer(i))],
-        }
-
-    def slides(self, config: Settings) -> list[bool]:
-        return [True] * self.layers(config)
-
-
-def is_dense(layer: Parameters) -> bool:
-    return layer.has("ffn_gate.weight")
+QWEN3_MOE = ModelType(
+    "qwen3_moe",
+    [
+        *llama.LAYERS,
+        hub_rope.TRANSLATION,
+        windows.translation(windows.every(0), qwen2.window_length),
+        experts.TRANSLATION,
+        Translation(to_gguf=to_gguf, to_hub=to_hub),
+    ],
+    synonyms={"num_local_experts": "num_experts"},
+    unread={"layer_types"},
+    defaults=qwen2.DEFAULTS
+    | {"intermediate_size": 6144, "num_experts_per_tok": 8, "num_key_value_heads": 4},
+)
+FAMILY = Family(decoder(block), [QWEN3_MOE])

@@ -1,60 +1,64 @@
-"""StableLM: the plain decoder with LayerNorm, and rope over part of each head."""
+"""StableLM: a Llama with LayerNorm, and rope over part of each head."""
 
-from typing import Any
-
-from pyengine.architectures.decoder import Decoder
-from pyengine.architectures.layer_norm import LayerNormDecoder, LayerNormTranslation
+from pyengine.architectures.decoder import DECODER, DENSE, decoder
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import feed_forward, hub_rope, norms
+from pyengine.architectures.layers.attention import attention
+from pyengine.architectures.layers.feed_forward import gated_feed_forward
+from pyengine.architectures.layers.heads import full_head_size, query_heads
+from pyengine.architectures.layers.norms import layer_norm
+from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import Settings
-from pyengine.architectures.translation import BIASES
+from pyengine.architectures.translation import Keys, ModelType, Translation, biases
 from pyengine.errors import UnsupportedModelError
+from pyengine.native.graph import Value
 
-REFUSED = dict.fromkeys(["qk_layernorm", "use_parallel_residual"], (False,))
-
-
-class Model(LayerNormDecoder):
-    def configure(self) -> None:
-        if self.hub_order:
-            return
-        # Only a GGUF's tensors tell: its use_parallel_residual is true where a config had none.
-        first = self.weights.layer(0)
-        found = {
-            "qk_layernorm": first.has("attn_q_norm.weight"),
-            "use_parallel_residual": not first.has("ffn_norm.weight"),
-        }
-        Settings(found).refuse(REFUSED)
+REFUSED = {"qk_layernorm": [False], "use_parallel_residual": [False]}
 
 
-class PartialRope(LayerNormTranslation):
-    """A config that must state rope's share of a head, since its default is not the whole."""
-
-    partial_rope = True
-
-    def config(self, model: Decoder) -> dict[str, Any]:
-        config = super().config(model)
-        config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-        return config
+def block(x: Value, scope: Scope) -> Value:
+    if scope.index == 0 and not scope.hub_order:
+        refuse_variants(scope)
+    x = x + attention(layer_norm(x, scope, "attn_norm"), scope)
+    return x + gated_feed_forward(layer_norm(x, scope, "ffn_norm"), scope)
 
 
-class Hub(PartialRope):
-    model_type = "stablelm"
-    eps_key = "layer_norm_eps"
-    defaults = PartialRope.defaults | {
+def refuse_variants(scope: Scope) -> None:
+    """Only a GGUF's tensors tell: its use_parallel_residual is true where a config had none."""
+    found = {
+        "qk_layernorm": scope.has("attn_q_norm.weight"),
+        "use_parallel_residual": not scope.has("ffn_norm.weight"),
+    }
+    Settings(found).refuse(REFUSED)
+
+
+def require_plain_shapes(model: Scope) -> Keys:
+    biased = any(model.block(0).has(f"{name}.bias") for name in ("attn_output", "ffn_down"))
+    if biased or query_heads(model) * full_head_size(model) != model.width:
+        raise UnsupportedModelError(
+            "it has biases only on queries, keys and values, and heads that add up to its width."
+        )
+    return {}
+
+
+# What Nemotron has as well.
+LAYERS = (*DECODER, *DENSE, norms.LAYER_NORM, hub_rope.translation(partial=True))
+
+STABLELM = ModelType(
+    "stablelm",
+    [
+        *LAYERS,
+        feed_forward.activation("silu"),
+        biases("use_qkv_bias", "attn_q", "attn_k", "attn_v"),
+        Translation(refused=REFUSED, to_hub=require_plain_shapes),
+    ],
+    unread={"attention_bias", "mlp_bias"},
+    defaults={
         "layer_norm_eps": 1e-5,
         "max_position_embeddings": 4096,
         "num_key_value_heads": 32,
         "partial_rotary_factor": 0.25,
-    }
-    refused = PartialRope.refused | REFUSED
-
-    def promised(self, config: Settings) -> list[str]:
-        biased = config.flag("use_qkv_bias", False)
-        return ["attn_q.bias", "attn_k.bias", "attn_v.bias"] if biased else []
-
-    def config(self, model: Decoder) -> dict[str, Any]:
-        config = super().config(model)
-        if any(config.pop(key) for key in BIASES) or model.heads * model.head_size != model.width:
-            raise UnsupportedModelError(
-                "transformers' StableLM has biases only on queries, keys and values, and heads "
-                "that add up to its width. This model differs. Save a GGUF."
-            )
-        return config | {"use_qkv_bias": model.weights.layer(0).has("attn_q.bias")}
+        "rope_theta": 10000.0,
+    },
+)
+FAMILY = Family(decoder(block, norm=layer_norm), [STABLELM], eps_key=norms.LAYER_EPS)

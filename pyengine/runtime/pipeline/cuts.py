@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from pyengine.architectures.decoder import Forward
+from pyengine.architectures import Forward
 from pyengine.native import Value
 from pyengine.native.graph import Operation
 from pyengine.native.schedule import operations_behind

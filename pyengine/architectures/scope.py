@@ -1,12 +1,14 @@
-"""A forward pass's access to its tensors, which keeps account of what does not fit."""
+"""What a layer sees of a model: its settings, and tensors that are checked as they are taken."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from pyengine.architectures.settings import MAX_LAYERS, MAX_POSITIONS, Settings
 from pyengine.architectures.tensors import computed
 from pyengine.checkpoints import Tensor
 from pyengine.errors import ModelFileError
@@ -15,6 +17,8 @@ from pyengine.native.graph import Floats, Value
 
 # A file that is wrong throughout gets a short error, and cannot make us fill memory with stand-ins.
 MAX_NAMED = 40
+
+T = TypeVar("T")
 
 
 class LowRank(NamedTuple):
@@ -34,8 +38,10 @@ class Ledger:
         promised: set[str],  # tensors that count as present, so that their absence is a fault
         spelling: Callable[[str], str],  # a tensor's name in the user's file
     ) -> None:
-        self.tensors, self.adapter = tensors, adapter
-        self.promised, self.spelling = promised, spelling
+        self.tensors = tensors
+        self.adapter = adapter
+        self.promised = promised
+        self.spelling = spelling
         self.used: set[str] = set()
         self.skipped: set[str] = set()
         self.adaptable: set[str] = set()
@@ -43,7 +49,8 @@ class Ledger:
         self.misshapen: list[str] = []
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor, known = self.tensors.get(name), name in self.used
+        tensor = self.tensors.get(name)
+        known = name in self.used
         self.used.add(name)
         if tensor is not None and tensor.shape == shape:
             return tensor
@@ -69,14 +76,54 @@ class Ledger:
         )
 
 
-class Parameters:
-    """The tensors of the whole model, or of one layer, by their GGUF names."""
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """A whole model, or one of its blocks. Keys and tensors go by their GGUF names."""
 
-    def __init__(self, ledger: Ledger, prefix: str = "", index: int = 0) -> None:
-        self.ledger, self.prefix, self.index = ledger, prefix, index
+    settings: Settings
+    ledger: Ledger
+    hub_order: bool = False
+    """Rows lie as on the hub. Layers allow for it, so that nothing need be copied."""
+    long_rope: bool = False
+    """The context calls for LongRoPE's long factors."""
+    longest_context: int = MAX_POSITIONS
+    prefix: str = ""
+    index: int = 0
+    """Of the block."""
+    model: Scope | None = None
+    """What a block is part of."""
+    memo: dict[object, Any] = field(default_factory=dict)
 
-    def layer(self, index: int) -> Parameters:
-        return Parameters(self.ledger, f"blk.{index}.", index)
+    @property
+    def width(self) -> int:
+        return self.settings.count("embedding_length")
+
+    def block(self, index: int) -> Scope:
+        return replace(self, prefix=f"{self.prefix}blk.{index}.", index=index, model=self)
+
+    def blocks(self) -> list[Scope]:
+        """Those of the forward pass. The file's last blocks may be there only to draft tokens."""
+        stored = self.settings.count("block_count", most=MAX_LAYERS)
+        running = stored - self.settings.count("nextn_predict_layers", 0, most=stored - 1)
+        for index in range(running, stored):
+            self.skip(f"blk.{index}.")
+        return [self.block(index) for index in range(running)]
+
+    def shared(self, make: Callable[[Scope], T]) -> T:
+        """`make` of the whole model, computed once for all its blocks."""
+        if make not in self.memo:
+            self.memo[make] = make(self.model or self)
+        return cast(T, self.memo[make])
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        """An integer setting that may differ from block to block."""
+        return self.settings.count_in_block(key, self.index, default, least)
+
+    def flags(self, key: str, period: int) -> list[bool]:
+        """A flag for each block, stated as a list or as a period."""
+        return self.settings.pattern(
+            key, self.settings.count("block_count", most=MAX_LAYERS), period
+        )
 
     def has(self, name: str) -> bool:
         name = self.prefix + name
@@ -112,17 +159,6 @@ class Parameters:
 
     def biased(self, x: Value, name: str) -> Value:
         return x + self.floats(f"{name}.bias", x.width) if self.has(f"{name}.bias") else x
-
-    def experts(self, role: str, count: int, rows: int, columns: int) -> list[Tensor]:
-        """Each expert's matrix, whether the file holds them apart, stacked, or fused as well."""
-        if self.has(f"ffn_{role}.0.weight"):
-            return [self.tensor(f"ffn_{role}.{i}.weight", rows, columns) for i in range(count)]
-        if role != "down" and self.has("ffn_gate_up_exps.weight"):
-            fused = self.tensor("ffn_gate_up_exps.weight", count, 2 * rows, columns)
-            half = slice(0, rows) if role == "gate" else slice(rows, 2 * rows)
-            return [fused[i][half] for i in range(count)]
-        stack = self.tensor(f"ffn_{role}_exps.weight", count, rows, columns)
-        return [stack[i] for i in range(count)]
 
 
 def listing(names: Sequence[str]) -> str:

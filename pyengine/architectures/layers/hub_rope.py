@@ -8,15 +8,56 @@ from typing import Any
 
 import numpy as np
 
-from pyengine.architectures import rope
-from pyengine.architectures.settings import MAX_POSITIONS, Settings
+from pyengine.architectures.layers import heads, rope
+from pyengine.architectures.layers.windows import FULL, SLIDING, window_length
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.settings import MAX_POSITIONS, Settings, unsupported
+from pyengine.architectures.translation import Translation
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL = "original_max_position_embeddings"
 UNROTATED = 1e30  # GGUF's divisor for a pair that does not turn
 
 # Each gives GGUF's keys, and its factor tensors as arrays, for `size` rotated values.
 Scaling = Callable[[Settings, int], dict[str, Any]]
+
+
+def translation(
+    *,
+    partial: bool = False,
+    by_layer: bool = False,
+    kinds: Mapping[str, Scaling] | None = None,
+    head_size: Callable[[Settings], int] = heads.hub_head_size,
+) -> Translation:
+    """Rope's keys, and its factor tensors as arrays.
+
+    `partial` lets rope leave a part of each head alone, and `by_layer` lets windowed layers have
+    settings of their own. `kinds` are the values of `rope_type`.
+    """
+
+    def read(config: Settings) -> dict[str, Any]:
+        split = is_by_layer(config)
+        if split and not by_layer:
+            raise unsupported("rope_parameters", "by layer type", ["one set for all layers"])
+        stated = parameters(config)
+        keys = to_gguf(stated, head_size(config), kinds or KINDS)
+        if keys["rope.dimension_count"] != head_size(config) and not partial:
+            stated.refuse({"partial_rotary_factor": [1]})
+        if by_layer:
+            windowed = parameters(config, SLIDING)
+            windowed.refuse({"rope_type": ["default"]})
+            if base := windowed.number("rope_theta", None if split else 0):
+                keys[rope.WINDOW_BASE] = base
+        return keys
+
+    def write(model: Scope) -> dict[str, Any]:
+        stated = to_hub(model)
+        if partial:  # the default of such a model's config may be less than the whole
+            stated.setdefault("partial_rotary_factor", 1.0)
+        if window_length(model) and (base := model.settings.number(rope.WINDOW_BASE, 0)):
+            stated = {FULL: stated, SLIDING: {"rope_type": "default", "rope_theta": base}}
+        return {"rope_parameters": stated}
+
+    return Translation(to_gguf=read, to_hub=write)
 
 
 def is_by_layer(config: Settings) -> bool:
@@ -26,9 +67,11 @@ def is_by_layer(config: Settings) -> bool:
 
 def parameters(config: Settings, layer_type: str = FULL) -> Settings:
     """Gather one layer type's parameters from the places where a config may state them."""
-    scaling, stated = config.section("rope_scaling"), config.section("rope_parameters")
-    if FULL in scaling:
-        scaling, stated = {}, scaling
+    scaling = config.section("rope_scaling")
+    stated = config.section("rope_parameters")
+    if FULL in scaling:  # the older key, in the newer form
+        stated = scaling
+        scaling = {}
     if stated.keys() & {FULL, SLIDING}:
         stated = Settings(stated).section(layer_type) | (scaling if layer_type == FULL else {})
     else:
@@ -41,6 +84,8 @@ def parameters(config: Settings, layer_type: str = FULL) -> Settings:
         ORIGINAL: context,
     } | stated
     gathered[ORIGINAL] = config.get(ORIGINAL, gathered[ORIGINAL])
+    if layer_type == FULL and "rope_theta" in config.overridden:
+        gathered["rope_theta"] = config.get("rope_theta")
     return Settings(gathered | {"max_position_embeddings": context})
 
 
@@ -54,8 +99,10 @@ def to_gguf(stated: Settings, head_size: int, kinds: Mapping[str, Scaling]) -> d
     return keys | scaling(stated, size)
 
 
-def to_hub(source: rope.Rope, head_size: int, *, only_longrope: bool = False) -> dict[str, Any]:
+def to_hub(model: Scope, *, only_longrope: bool = False) -> dict[str, Any]:
     """`only_longrope`: the family's config takes no other kind of scaling."""
+    source = model.shared(rope.Rope)
+    head_size = heads.full_head_size(model)
     stated: dict[str, Any] = {"rope_type": "default", "rope_theta": source.base}
     if source.size != head_size:
         stated["partial_rotary_factor"] = source.size / head_size
@@ -146,3 +193,4 @@ KINDS: dict[str, Scaling] = {
     "longrope": _longrope,
     "proportional": _proportional,
 }
+TRANSLATION = translation()

@@ -1,0 +1,30 @@
+"""What a family's module provides."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pyengine.architectures.layers import norms, rope
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import ModelType
+from pyengine.native.graph import Value
+
+
+class Forward(NamedTuple):
+    hidden: Value  # after the final norm
+    logits: Value
+    residuals: list[Value]  # after each block
+
+
+@dataclass(frozen=True)
+class Family:
+    """One architecture of GGUF."""
+
+    forward: Callable[[Scope], Forward]
+    model_types: Sequence[ModelType]
+    """Its forms on the hub. A model is saved as the first that can hold it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For keys that a GGUF may lack. A function among them is called with the other settings."""
+    context: Callable[[Scope], rope.Context] = rope.context
+    eps_key: str = norms.RMS_EPS
+    """What the override `norm_eps` sets."""

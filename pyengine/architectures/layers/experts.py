@@ -1,0 +1,107 @@
+"""A mixture of experts: for each token, a router picks a few of many feed-forward networks."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pyengine.architectures.layers.feed_forward import activate
+from pyengine.architectures.scope import Scope
+from pyengine.architectures.translation import Translation
+from pyengine.checkpoints import Tensor
+from pyengine.native import ops
+from pyengine.native.graph import Value
+
+MAX_EXPERTS = 1024
+COUNT = "expert_count"
+CHOSEN = "expert_used_count"
+WIDTH = "expert_feed_forward_length"
+RENORMALIZE = "expert_weights_norm"
+ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_[a-z]+)\.(\d+)\.weight")
+ALL_EXPERTS = re.compile(r"(blk\.\d+\.ffn_)(\w+)_exps\.weight")
+
+
+def route(x: Value, scope: Scope) -> ops.Routing:
+    settings = scope.settings
+    count = settings.count(COUNT, most=MAX_EXPERTS)
+    scores = scope.linear(x, "ffn_gate_inp", count)
+    chosen = settings.count(CHOSEN, most=count)
+    return ops.route(scores, chosen, renormalize=settings.flag(RENORMALIZE, True))
+
+
+def mixture(x: Value, scope: Scope, routing: ops.Routing) -> Value:
+    """The weighted sum of the chosen experts, each a gated feed-forward network."""
+    width = scope.count(WIDTH)
+
+    def linear(inputs: Value, role: str, rows: int, columns: int) -> Value:
+        matrices = _matrices(scope, role, routing.experts, rows, columns)
+        return ops.expert_linear(inputs, matrices, routing)
+
+    gate = linear(x, "gate", width, x.width)
+    up = linear(x, "up", width, x.width)
+    return ops.mix(linear(activate(gate, scope) * up, "down", x.width, width), routing)
+
+
+def _matrices(scope: Scope, role: str, count: int, rows: int, columns: int) -> list[Tensor]:
+    """Each expert's matrix, whether the file holds them apart, stacked, or fused as well."""
+    if scope.has(f"ffn_{role}.0.weight"):
+        return [scope.tensor(f"ffn_{role}.{i}.weight", rows, columns) for i in range(count)]
+    if role != "down" and scope.has("ffn_gate_up_exps.weight"):
+        fused = scope.tensor("ffn_gate_up_exps.weight", count, 2 * rows, columns)
+        half = slice(0, rows) if role == "gate" else slice(rows, 2 * rows)
+        return [fused[i][half] for i in range(count)]
+    stack = scope.tensor(f"ffn_{role}_exps.weight", count, rows, columns)
+    return [stack[i] for i in range(count)]
+
+
+def names(module: str) -> Translation:
+    """The tensors of the experts in the hub's `module`, one by one or fused."""
+    return Translation(
+        block_names={
+            f"{module}.0.gate_proj": "ffn_gate.0",
+            f"{module}.0.up_proj": "ffn_up.0",
+            f"{module}.0.down_proj": "ffn_down.0",
+            f"{module}.gate_up_proj": "ffn_gate_up_exps.weight",
+            f"{module}.down_proj": "ffn_down_exps.weight",
+        }
+    )
+
+
+TRANSLATION = Translation(
+    counts={"num_experts": COUNT, "num_experts_per_tok": CHOSEN, "moe_intermediate_size": WIDTH},
+    block_names={"mlp.gate": "ffn_gate_inp", **names("mlp.experts").block_names},
+)
+
+
+def with_experts_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Replace each stack of experts by views of its matrices."""
+    result = {}
+    for name, tensor in tensors.items():
+        if not (match := ALL_EXPERTS.fullmatch(name)):
+            result[name] = tensor
+            continue
+        roles = match[2].split("_")  # "gate_up" holds two matrices, one above the other
+        rows = tensor.shape[1] // len(roles)
+        for expert in range(tensor.shape[0]):
+            for i, role in enumerate(roles):
+                own = f"{match[1]}{role}.{expert}.weight"
+                result[own] = tensor[expert][i * rows : (i + 1) * rows].renamed(own)
+    return result
+
+
+def with_experts_stacked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    result: dict[str, Tensor] = {}
+    stacks: dict[str, dict[int, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if match := ONE_EXPERT.fullmatch(name):
+            name = f"{match[1]}_exps.weight"
+            stacks.setdefault(name, {})[int(match[2])] = tensor
+        result[name] = tensor  # a stack takes the place of its first expert
+    for name, experts in stacks.items():
+        result[name] = _stacked(name, [experts[i] for i in sorted(experts)])
+    return result
+
+
+def _stacked(name: str, parts: Sequence[Tensor]) -> Tensor:
+    shape = (len(parts), *parts[0].shape)
+    return Tensor(name, parts[0].dtype, shape, lambda: np.stack([part.data for part in parts]))
