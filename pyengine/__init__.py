@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pyengine.conversion import convert
     from pyengine.model import Model, inspect, load
     from pyengine.native.limits import MachineLimits, machine_limits
+    from pyengine.runtime.calls.job import Job
     from pyengine.runtime.calls.stream import Stream
     from pyengine.runtime.info import MemoryEstimate, ModelInfo, PhaseProfile
     from pyengine.runtime.loading.settings import LOAD_SETTINGS, LoadSettings
@@ -41,6 +42,7 @@ __all__ = [
     "Error",
     "Grammar",
     "InvalidReplyError",
+    "Job",
     "LoadSettings",
     "Logprob",
     "MachineLimits",
@@ -75,6 +77,7 @@ _HOMES = {
     "conversion": ("convert",),
     "model": ("Model", "inspect", "load"),
     "native.limits": ("MachineLimits", "machine_limits"),
+    "runtime.calls.job": ("Job",),
     "runtime.info": ("MemoryEstimate", "ModelInfo", "PhaseProfile"),
     "runtime.loading.settings": ("LOAD_SETTINGS", "LoadSettings"),
     "runtime.reply": ("Delta", "Reply", "Timings", "Usage"),

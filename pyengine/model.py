@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Self, Unpack, overload
 
 from pyengine.checkpoints import Checkpoint, Source
 from pyengine.native.graph import Floats
-from pyengine.runtime.calls.admission import Calls
+from pyengine.runtime.calls.admission import CLOSED, Calls
+from pyengine.runtime.calls.batch import Batch
 from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import TextOrTokens
-from pyengine.runtime.calls.stream import CLOSED, Stream
+from pyengine.runtime.calls.job import Job
+from pyengine.runtime.calls.stream import Stream
 from pyengine.runtime.engine import engine
 from pyengine.runtime.feed import Feeder
 from pyengine.runtime.info import ModelInfo, PhaseProfile
 from pyengine.runtime.loading.blueprint import Blueprint
+from pyengine.runtime.loading.fitting import Fit
 from pyengine.runtime.loading.settings import (
     LOAD_SETTINGS,
     InspectSettings,
     LoadSettings,
+    check_count,
     check_names,
     check_settings,
 )
@@ -33,12 +38,10 @@ from pyengine.text import Messages
 
 if TYPE_CHECKING:
     from pyengine.conversion import Progress
+    from pyengine.tasks.embedding import Pooling
     from pyengine.tasks.scoring import Score, Text
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def load(source: Source | Checkpoint, **settings: Unpack[LoadSettings]) -> Model:
@@ -70,8 +73,7 @@ def inspect(source: Source | Checkpoint, **settings: Unpack[InspectSettings]) ->
     as_loaded = LoadSettings(**settings)
     check_settings(as_loaded)
     with ExitStack() as files:
-        blueprint = Blueprint(files, source, as_loaded)
-        return blueprint.info(blueprint.context_length, blueprint.memory(blueprint.context_length))
+        return Fit(Blueprint(files, source, as_loaded), None, as_loaded).info()
 
 
 class Model:
@@ -88,31 +90,33 @@ class Model:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a user's message, or a conversation of OpenAI-style messages."""
-        return self._calls.replies([self._generations.chats(options)(messages)])[0]
+        return Batch(self._calls).run(self._generations.chats(options)(messages).work())
 
     def chat_stream(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """`chat`, read as it goes. Bad arguments raise here, and the work starts at once."""
-        return self._calls.stream(self._generations.chats(options)(messages))
+        return Stream(self._generations.chats(options)(messages), self._calls)
 
     def chat_batch(
         self, conversations: Iterable[Messages], **options: Unpack[Options]
     ) -> list[Reply]:
         """Answer many conversations together. Each reply is the one that `chat` would give."""
-        return self._calls.replies(_each(conversations, self._generations.chats(options)))
+        generation = self._generations.chats(options)
+        return Batch(self._calls).run_each(conversations, lambda each: generation(each).work())
 
     def generate(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Reply:
         """Continue text or token ids, with no chat template."""
-        return self._calls.replies([self._generations.completions(options)(prompt)])[0]
+        return Batch(self._calls).run(self._generations.completions(options)(prompt).work())
 
     def generate_stream(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Stream:
         """`generate`, read as it goes. Bad arguments raise here, and the work starts at once."""
-        return self._calls.stream(self._generations.completions(options)(prompt))
+        return Stream(self._generations.completions(options)(prompt), self._calls)
 
     def generate_batch(
         self, prompts: Iterable[TextOrTokens], **options: Unpack[Options]
     ) -> list[Reply]:
         """Continue many prompts together. Each reply is the one that `generate` would give."""
-        return self._calls.replies(_each(prompts, self._generations.completions(options)))
+        generation = self._generations.completions(options)
+        return Batch(self._calls).run_each(prompts, lambda each: generation(each).work())
 
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = True
@@ -142,15 +146,24 @@ class Model:
         *,
         context: Text | None = None,
         against: Model | None = None,
+        alternatives: int | None = None,
     ) -> Score:
         """Each token's log-probability and the perplexity; with `against`, also the mean KL."""
         from pyengine.tasks import scoring
 
         if not isinstance(against, Model | None):
             raise TypeError(f"against must be a model from pyengine.load, not {against!r:.60}")
-        self._parts.inputs.refuse_far_too_long([context, text])
-        other = (against._feeder().run, against._parts.tokenizer) if against else None
-        return scoring.score(self._feeder().run, self._parts.tokenizer, text, context, other)
+        other = against._feeder() if against else None
+        return scoring.score(self._feeder(), text, context, other, alternatives)
+
+    def score_job(
+        self, text: Text, *, context: Text | None = None, alternatives: int | None = None
+    ) -> Job[Score]:
+        """`score` in the background, to be awaited or cancelled."""
+        from pyengine.tasks import scoring
+
+        feeder = self._feeder()
+        return Job(feeder, partial(scoring.score, feeder, text, context, None, alternatives))
 
     @overload
     def classify(  # type: ignore[overload-overlap]
@@ -194,26 +207,28 @@ class Model:
 
     def embed(
         self,
-        texts: str | Sequence[Text],
+        texts: str | Iterable[Text],
         *,
-        pooling: Literal["mean", "last"] | None = None,
+        pooling: Pooling | None = None,
         dimensions: int | None = None,
     ) -> Floats:
         """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
-        from pyengine.tasks import embedding
+        return self._embedder(pooling, dimensions)(self._feeder(), texts)
 
+    def embed_job(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        pooling: Pooling | None = None,
+        dimensions: int | None = None,
+    ) -> Job[Floats]:
+        """`embed` in the background, to be awaited or cancelled."""
         feeder = self._feeder()
-        network = self._parts.blueprint.network
-        texts = feeder.checked_texts(texts)
-        return embedding.embed(
-            feeder.run,
-            self._parts.tokenizer,
-            texts,
-            network.pooling,
-            network.width,
-            pooling,
-            dimensions,
-        )
+        return Job(feeder, partial(self._embedder(pooling, dimensions), feeder, texts))
+
+    def verify(self) -> None:
+        """Raise ModelFileError if the model's files have changed since it was loaded."""
+        self._calls.scheduler.runner.verify()
 
     def profile(self) -> list[PhaseProfile]:
         """The time spent in each phase of the forward pass since the last call of this."""
@@ -250,6 +265,13 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _embedder(self, pooling: Pooling | None, dimensions: int | None) -> Callable[..., Floats]:
+        from pyengine.tasks import embedding
+
+        chosen = embedding.chosen_pooling(pooling, self._parts.blueprint.network.pooling)
+        check_count("dimensions", dimensions, self.info.width)
+        return partial(embedding.embed, pooling=chosen, dimensions=dimensions or self.info.width)
+
     def _feeder(self) -> Feeder:
         return Feeder(self._calls, self._parts.inputs)
 
@@ -274,17 +296,3 @@ def _log_loaded(info: ModelInfo, blueprint: Blueprint, seconds: float) -> None:
     log.info("Loaded %s: %d tensors, %.0f MB, in %.2f s", info.name, len(tensors), size, seconds)
     for note in info.notes:
         log.info("%s", note)
-
-
-def _each(items: Iterable[T], prepare: Callable[[T], R]) -> list[R]:
-    if isinstance(items, str | Mapping):
-        kind = type(items).__name__
-        raise TypeError(f"A batch takes a list of prompts or conversations, not one {kind}.")
-    prepared: list[R] = []
-    for item in items:
-        try:
-            prepared.append(prepare(item))
-        except Exception as error:
-            error.add_note(f"Raised for item {len(prepared)} of the batch.")
-            raise
-    return prepared

@@ -26,7 +26,8 @@ class Engine:
 
     _jobs: SimpleQueue[Callable[[], None]]
     _thread: threading.Thread | None
-    _starting: threading.Lock
+    _running: threading.Lock
+    _started: threading.Event
 
     def __init__(self) -> None:
         self._reset()
@@ -38,11 +39,7 @@ class Engine:
     def post(self, job: Callable[[], None]) -> None:
         """Queue a job, which must not raise."""
         if self._thread is None:
-            with self._starting:
-                if self._thread is None:
-                    thread = threading.Thread(target=self._run, name="pyengine", daemon=True)
-                    thread.start()
-                    self._thread = thread
+            self._start()
         self._jobs.put(job)
 
     def call(self, function: Callable[[], T]) -> T:
@@ -53,7 +50,23 @@ class Engine:
         self.post(partial(settle, future, function))
         return future.result()
 
+    def wait_until_idle(self) -> None:
+        while self._thread is not None and not self.call(self._jobs.empty):
+            pass
+
+    def _start(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="pyengine", daemon=True).start()
+        except RuntimeError as error:
+            raise MemoryError(f"The system refuses a thread to run the model on: {error}") from None
+        self._started.wait()
+
     def _run(self) -> None:
+        # Several may start: for callers that came at once, or after Ctrl-C cut a start short.
+        if not self._running.acquire(blocking=False):
+            return
+        self._thread = threading.current_thread()
+        self._started.set()
         while True:
             self._jobs.get()()
 
@@ -61,7 +74,8 @@ class Engine:
         # libgomp's team does not survive a fork, but a new thread gets a new team.
         self._jobs = SimpleQueue()
         self._thread = None
-        self._starting = threading.Lock()
+        self._running = threading.Lock()
+        self._started = threading.Event()
         self._forking = threading.Lock()
         self._forked = threading.Event()
 
@@ -71,8 +85,8 @@ class Engine:
         if self._thread in (None, threading.current_thread()):
             return
         # New events each time: the next fork may begin before the engine has woken from this one.
-        paused, forked = threading.Event(), threading.Event()
-        self._forked = forked
+        paused = threading.Event()
+        self._forked = forked = threading.Event()
 
         def wait_for_fork() -> None:
             paused.set()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from pyengine.errors import ModelFileError
 from pyengine.native import Segment, all_finite
 from pyengine.native.graph import Floats
 from pyengine.runtime.calls.admission import Calls
+from pyengine.runtime.calls.batch import Batch, Work
+from pyengine.runtime.calls.budget import ChargedRequest
 from pyengine.runtime.calls.inputs import THE_INPUT, Inputs, TextOrTokens
-from pyengine.runtime.request import Output, Request
+from pyengine.runtime.request import Output
 from pyengine.runtime.state import State
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Feed(NamedTuple):
@@ -33,6 +37,10 @@ class Feed(NamedTuple):
     subject: str = THE_INPUT  # what an error calls the tokens
 
 
+# A text's feeds, which may be made lazily, and what gives its result once they are computed.
+Task: TypeAlias = tuple[Iterable[Feed], Callable[[], R]]
+
+
 def named(texts: str | Sequence[T]) -> list[tuple[str, str | T]]:
     """A lone text or each of a list, with what an error calls it."""
     if isinstance(texts, str):
@@ -41,22 +49,38 @@ def named(texts: str | Sequence[T]) -> list[tuple[str, str | T]]:
 
 
 class Feeder:
-    """Runs the feeds of one call."""
+    """Runs the feeds of one call. Only `cancel` is for other threads."""
 
     def __init__(self, calls: Calls, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.tokens_fed = 0
         self._calls = calls
-        self._inputs = inputs
+        self._cancelled = threading.Event()
+        self._batch: Batch | None = None
 
-    def run(self, feeds: Sequence[Feed]) -> None:
-        """Compute the feeds together, and wait for them all."""
-        for feed in feeds:
-            self._inputs.check(feed.tokens, feed.subject)
-        self._calls.run([FeedRequest(feed) for feed in feeds])
+    def run(self, feeds: Iterable[Feed]) -> None:
+        """Compute the feeds, which are drawn a window at a time, and wait for them all."""
+        self._new_batch().run((map(self._request, feeds), lambda: None))
+
+    def run_each(self, texts: Iterable[T], prepare: Callable[[T], Task[R]]) -> list[R]:
+        """A result for each text, as `Batch.run_each` gives them."""
+
+        def work(text: T) -> Work[R]:
+            self.inputs.refuse_far_too_long([text])
+            feeds, finish = prepare(text)
+            return map(self._request, feeds), finish
+
+        return self._new_batch().run_each(texts, work)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if batch := self._batch:
+            batch.cancel()
 
     def logits(self, source: TextOrTokens) -> Floats:
-        tokens = self._inputs.prompt_tokens(source)
-        self._inputs.check(tokens)
-        logits = np.empty((len(tokens), self._inputs.info.vocabulary_size), np.float32)
+        tokens = self.inputs.prompt_tokens(source)
+        self.inputs.check(tokens)
+        logits = np.empty((len(tokens), self.inputs.info.vocabulary_size), np.float32)
 
         def receive(position: int, rows: Floats) -> None:
             logits[position : position + len(rows)] = rows
@@ -70,11 +94,22 @@ class Feeder:
             raise TypeError("Expected a str or a list of texts, not a dict.")
         checked = texts if isinstance(texts, str) else list(texts)
         for subject, text in named(checked):
-            self._inputs.refuse_far_too_long([text], subject)
+            self.inputs.refuse_far_too_long([text], subject)
         return checked
 
+    def _new_batch(self) -> Batch:
+        self._batch = Batch(self._calls, self._cancelled)
+        return self._batch
 
-class FeedRequest(Request):
+    def _request(self, feed: Feed) -> FeedRequest:
+        self.inputs.check(feed.tokens, feed.subject)
+        self.tokens_fed += len(feed.tokens)
+        request = FeedRequest(feed)
+        request.charge(self._calls.budget.ledger)
+        return request
+
+
+class FeedRequest(ChargedRequest):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed.tokens, len(feed.tokens) - feed.wanted, feed.cache)
         self.output = feed.output

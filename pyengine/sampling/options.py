@@ -22,6 +22,7 @@ Tool = Mapping[str, Any] | Callable[..., Any]
 # Every step searches a reply for each stop string, while other calls wait.
 MOST_STOPS = 64
 LONGEST_STOP = 1000  # characters
+MOST_ALTERNATIVES = 100  # of logprobs
 
 _CHAT_ONLY = "needs a conversation"
 # What other libraries take as options.
@@ -167,7 +168,13 @@ class Options(TypedDict, total=False):
     ignore_eos: Annotated[bool, _switch("Go on past the model's end tokens", False)]
     logprobs: Annotated[
         int | None,
-        _number("Report each token's log-probability, and this many best", None, int, 0, 100),
+        _number(
+            "Report each token's log-probability, and this many best",
+            None,
+            int,
+            0,
+            MOST_ALTERNATIVES,
+        ),
     ]
     schema: Annotated[
         Schema | None,
@@ -278,4 +285,10 @@ def resolve_options(
         raise ValueError("stop cannot go with schema: a stop string would cut the value short")
     if not options["tools"] and options["tool_choice"] not in ("auto", "none"):
         raise ValueError(f"tool_choice={options['tool_choice']!r} needs tools")
+    free = options["schema"] is None and options["tool_choice"] in ("auto", "none")
+    if options["continue_final_message"] and not free:
+        raise ValueError(
+            "continue_final_message cannot go with schema or a required tool call, "
+            "which decide how the reply starts"
+        )
     return cast(Options, options)

@@ -1,60 +1,62 @@
 """A vector for each text, pooled from the model's last hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.native.graph import Floats
-from pyengine.runtime.feed import Feed, named
-from pyengine.runtime.loading.settings import check_count
-from pyengine.tasks.scoring import Run, Text, tokens_of
-from pyengine.text.tokenizer import Tokenizer
+from pyengine.runtime.feed import Feed, Feeder, Task
+from pyengine.tasks.scoring import Text, tokens_of
 
 # The first token of a causal model has seen none of the text, so pooling by it is not offered.
-POOLINGS = ("mean", "last")
+Pooling: TypeAlias = Literal["mean", "last"]
+POOLINGS = get_args(Pooling)
 
 
-def embed(
-    run: Run,
-    tokenizer: Tokenizer,
-    texts: str | Sequence[Text],
-    declared: str | None,
-    width: int,
-    pooling: str | None = None,
-    dimensions: int | None = None,
-) -> Floats:
-    """Rows of unit length, one a text; a lone string gives a lone vector."""
-    if pooling not in (None, *POOLINGS):
-        raise ValueError(f"pooling must be 'mean' or 'last', not {pooling!r:.60}")
-    pooling = pooling or declared or "mean"
+def chosen_pooling(given: str | None, declared: str | None) -> str:
+    if given not in (None, *POOLINGS):
+        raise ValueError(f"pooling must be 'mean' or 'last', not {given!r:.60}")
+    pooling = given or declared or "mean"
     if pooling not in POOLINGS:
         raise UnsupportedModelError(
             f"the model declares {pooling!r:.60} pooling; pass pooling='mean' or 'last'"
         )
-    check_count("dimensions", dimensions, width)
-    width = dimensions or width
-    many = named(texts)
-    sums = np.zeros((len(many), width))
-    feeds = []
-    for total, (subject, text) in zip(sums, many, strict=True):
-        tokens = tokens_of(tokenizer, text)
-        if not tokens:
-            raise ValueError(f"{subject} is empty, so there is nothing to embed")
-        wanted = len(tokens) if pooling == "mean" else 1
-        feeds.append(
-            Feed(tokens, wanted, _adding_to(total), "hidden", cache=False, subject=subject)
-        )
-    run(feeds)
-    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-    vectors: Floats = (sums / np.maximum(lengths, 1e-30)).astype(np.float32)
-    return vectors.reshape(width) if isinstance(texts, str) else vectors
+    return pooling
 
 
-def _adding_to(total: NDArray[np.float64]) -> Callable[[int, Floats], None]:
+def embed(feeder: Feeder, texts: str | Iterable[Text], pooling: str, dimensions: int) -> Floats:
+    """Rows of unit length, one a text; a lone string gives a lone vector."""
+    if isinstance(texts, Mapping):
+        raise TypeError("Expected a str or a list of texts, not a dict.")
+    if isinstance(texts, str):
+        feeds, finish = _task(feeder, texts, pooling, np.empty(dimensions, np.float32))
+        feeder.run(feeds)
+        return finish()
+    listed = list(texts)
+    vectors = np.empty((len(listed), dimensions), np.float32)
+    feeder.run_each(
+        range(len(listed)), lambda index: _task(feeder, listed[index], pooling, vectors[index])
+    )
+    return vectors
+
+
+def _task(feeder: Feeder, text: Text, pooling: str, vector: Floats) -> Task[Floats]:
+    """Fills `vector` from as many dimensions as it has."""
+    feeder.inputs.refuse_far_too_long([text])
+    tokens = tokens_of(feeder.inputs.tokenizer, text)
+    if not tokens:
+        raise ValueError("The input is empty, so there is nothing to embed.")
+    total = np.zeros(len(vector), np.float64)
+
     def receive(position: int, rows: Floats) -> None:
         for row in rows:  # one by one, so that the sum does not depend on the chunks
             np.add(total, row[: len(total)], out=total)
 
-    return receive
+    def finish() -> Floats:
+        vector[:] = total / max(np.sqrt(np.square(total).sum()), 1e-30)
+        return vector
+
+    wanted = len(tokens) if pooling == "mean" else 1
+    return [Feed(tokens, wanted, receive, "hidden", cache=False)], finish

@@ -9,8 +9,10 @@ import numpy as np
 
 from pyengine.native.graph import Floats
 from pyengine.runtime.calls.inputs import token_ids
-from pyengine.runtime.feed import Feed
-from pyengine.sampling.logprobs import log_total
+from pyengine.runtime.feed import Feed, Feeder
+from pyengine.runtime.loading.settings import check_count
+from pyengine.sampling.logprobs import Logprob, log_total, token_logprob
+from pyengine.sampling.options import MOST_ALTERNATIVES
 from pyengine.text.tokenizer import Tokenizer
 
 Run = Callable[[Sequence[Feed]], None]
@@ -26,6 +28,7 @@ class Score:
     tokens: list[int]
     logprobs: list[float]
     kl: float | None = None  # the mean of KL(against || this model) over those positions
+    entries: list[Logprob] | None = None  # with the likeliest tokens, if they were asked for
 
     @property
     def perplexity(self) -> float:
@@ -41,32 +44,45 @@ def tokens_of(tokenizer: Tokenizer, text: Text, *, add_special: bool = True) -> 
 
 
 def score(
-    run: Run,
-    tokenizer: Tokenizer,
+    feeder: Feeder,
     text: Text,
     context: Text | None = None,
-    against: tuple[Run, Tokenizer] | None = None,
+    against: Feeder | None = None,
+    alternatives: int | None = None,
 ) -> Score:
     """Only a few rows of logits exist at a time, however long the text is."""
+    check_count("alternatives", alternatives, MOST_ALTERNATIVES, least=0)
+    tokenizer = feeder.inputs.tokenizer
+    feeder.inputs.refuse_far_too_long([context, text])
     tokens, start = _joined(tokenizer, context, text)
     if start >= len(tokens):
         raise ValueError("there is nothing to score: a token needs at least one other before it")
-    logprobs: list[float] = []
+    entries: list[Logprob] = []
+
+    def token_bytes(token: int) -> bytes:
+        return tokenizer.token_bytes(token) if token < tokenizer.size else b""
 
     def receive(position: int, rows: Floats) -> None:
         for row, token in zip(rows, tokens[position + 1 :], strict=False):
-            logprobs.append(float(row[token]) - log_total(row))
+            entries.append(token_logprob(row, token, alternatives or 0, token_bytes))
 
-    run([Feed(tokens[-1:], 0, receive)])  # only checks the one token that is not fed
+    feeder.run([Feed(tokens[-1:], 0, receive)])  # only checks the one token that is not fed
+    kl = None
     if against is None:
-        run([Feed(tokens[:-1], len(tokens) - start, receive, cache=context is not None)])
-        return Score(tokens[start:], logprobs)
-    other_run, other = against
-    shared = min(tokenizer.size, other.size)
-    if any(t >= shared or tokenizer.token_bytes(t) != other.token_bytes(t) for t in set(tokens)):
-        raise ValueError("the model to score against has another vocabulary")
-    kl = _mean_divergence(run, other_run, tokens[:-1], start - 1, shared, receive)
-    return Score(tokens[start:], logprobs, kl)
+        feeder.run([Feed(tokens[:-1], len(tokens) - start, receive, cache=context is not None)])
+    else:
+        size = _shared_size(tokenizer, against.inputs.tokenizer, tokens)
+        kl = _mean_divergence(feeder, against, tokens[:-1], start - 1, size, receive)
+    logprobs = [entry.logprob for entry in entries]
+    return Score(tokens[start:], logprobs, kl, None if alternatives is None else entries)
+
+
+def _shared_size(ours: Tokenizer, theirs: Tokenizer, tokens: list[int]) -> int:
+    size = min(ours.size, theirs.size)
+    for token in set(tokens):
+        if token >= size or ours.token_bytes(token) != theirs.token_bytes(token):
+            raise ValueError("the model to score against has another vocabulary")
+    return size
 
 
 def _joined(tokenizer: Tokenizer, context: Text | None, text: Text) -> tuple[list[int], int]:
@@ -82,8 +98,8 @@ def _joined(tokenizer: Tokenizer, context: Text | None, text: Text) -> tuple[lis
 
 
 def _mean_divergence(
-    run: Run,
-    other_run: Run,
+    feeder: Feeder,
+    against: Feeder,
     tokens: list[int],
     first: int,
     size: int,
@@ -107,6 +123,6 @@ def _mean_divergence(
 
     for start in range(first, len(tokens), stretch):
         prefix = tokens[: start + stretch]
-        other_run([Feed(prefix, len(prefix) - start, keep)])
-        run([Feed(prefix, len(prefix) - start, compare)])
+        against.run([Feed(prefix, len(prefix) - start, keep)])
+        feeder.run([Feed(prefix, len(prefix) - start, compare)])
     return max(0.0, float(np.mean(divergences)))

@@ -69,7 +69,7 @@ def test_an_overflow_says_which_text_is_too_long(folders, length):
     long = "~" * length
     with load(folders(max_position_embeddings=512)) as model:
         for call in model.embed, lambda texts: model.classify(texts, ["yes", "no"]):
-            with pytest.raises(pyengine.ContextOverflowError, match=r"^texts\[1\]"):
+            with pytest.raises(pyengine.ContextOverflowError, match=r"^(Item 1 of the batch|texts\[1\])"):
                 call(["a", long, "b"])
             with pytest.raises(pyengine.ContextOverflowError, match=r"^The input"):
                 call(long)

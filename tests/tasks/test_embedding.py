@@ -38,7 +38,7 @@ def test_nothing_is_cut_or_made_up(model):
     assert model.embed([]).shape == (0, model.info.width)
     with pytest.raises(pyengine.ContextOverflowError):
         model.embed(["fine", "x" * 2000])
-    with pytest.raises(ValueError, match=r"texts\[1\] is empty"):
+    with pytest.raises(ValueError, match="Item 1 of the batch: The input is empty"):
         model.embed(["fine", []])
     with pytest.raises(ValueError, match="pooling"):
         model.embed(TEXTS, pooling="max")

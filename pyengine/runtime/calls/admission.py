@@ -5,36 +5,48 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
-from pyengine.runtime.calls.stream import CLOSED, Stream
+from pyengine.runtime.calls import shutdown
+from pyengine.runtime.calls.budget import Budget
 from pyengine.runtime.engine import engine
-from pyengine.runtime.generation import Generation
-from pyengine.runtime.reply import Reply
-from pyengine.runtime.request import Request, wait_for
+from pyengine.runtime.request import Request
 from pyengine.runtime.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from pyengine.runtime.draft_model import DraftModel
+
+CLOSED = "The model is closed. Load it again to use it."
 
 
 class Calls:
-    """The calls under way on one model. Any number of threads may use it."""
+    """The calls under way on one model. Any number of threads may use it.
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self._closed = threading.Event()
+    Calls reach the scheduler only through this, so none can keep a closed model's weights mapped.
+    """
 
-    def stream(self, generation: Generation) -> Stream:
-        stream = Stream(generation, self._closed)
-        self.scheduler.submit([generation])
-        return stream
+    def __init__(self, scheduler: Scheduler, draft: DraftModel | None, budget: Budget) -> None:
+        self.draft = draft
+        self.budget = budget
+        self.closed = threading.Event()
+        self._scheduler: Scheduler | None = scheduler
+        shutdown.register()
 
-    def replies(self, generations: Sequence[Generation]) -> list[Reply]:
-        self.run(generations)
-        return [generation.reply() for generation in generations]
+    @property
+    def scheduler(self) -> Scheduler:
+        if (scheduler := self._scheduler) is None:
+            raise ValueError(CLOSED)
+        return scheduler
 
-    def run(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            shutdown.cancel_at_exit(request)
         self.scheduler.submit(requests)
-        wait_for(requests)
 
     def close(self) -> None:
-        self._closed.set()
-        self.scheduler.runner.interrupt()
-        engine.call(partial(self.scheduler.close, ValueError(CLOSED)))
+        scheduler = self.scheduler
+        self._scheduler = None
+        self.draft = None
+        self.closed.set()
+        scheduler.runner.interrupt()
+        engine.call(partial(scheduler.close, ValueError(CLOSED)))

@@ -6,13 +6,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pyengine.errors import InvalidReplyError
+from pyengine.runtime.calls import shutdown
+from pyengine.runtime.calls.admission import Calls
+from pyengine.runtime.calls.batch import Work
+from pyengine.runtime.calls.budget import LOGPROB_BYTES, MATCHER_BYTES, ChargedRequest
 from pyengine.runtime.calls.inputs import Inputs, TextOrTokens
-from pyengine.runtime.engine import engine
 from pyengine.runtime.generation import Generation
-from pyengine.runtime.loading.memory import make_room_for_grammars
-from pyengine.runtime.scheduler import Scheduler
+from pyengine.runtime.reply import Reply, merged
 from pyengine.runtime.speculation import Drafter, NgramDrafter, Speculator
 from pyengine.runtime.transcript import Transcript
 from pyengine.runtime.trimming import trimmed
@@ -20,8 +23,33 @@ from pyengine.sampling import Grammars, Options, Sampler, resolve_options
 from pyengine.text import ChatTemplate, Conversation, Messages, Prompt
 
 if TYPE_CHECKING:
-    from pyengine.runtime.draft_model import DraftModel
     from pyengine.text.tools import ToolUse
+
+
+class ChargedGeneration(ChargedRequest, Generation):
+    """Keeps the ledger up to date as it grows, and shows its text when it fails a check."""
+
+    def receive(self, *outputs: Any) -> None:
+        super().receive(*outputs)
+        self.recount()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._show_text(error)
+        super().end(error)
+
+    def reply(self) -> Reply:
+        try:
+            return super().reply()
+        except InvalidReplyError as error:
+            self._show_text(error)
+            raise
+
+    def work(self) -> Work[Reply]:
+        return [self], self.reply
+
+    def _show_text(self, error: BaseException | None) -> None:
+        if isinstance(error, InvalidReplyError) and not error.text:
+            error.text = merged(self.transcript.deltas).text
 
 
 class Generations:
@@ -31,8 +59,7 @@ class Generations:
         self,
         inputs: Inputs,
         template: ChatTemplate,
-        scheduler: Scheduler,
-        draft: DraftModel | None,
+        calls: Calls,
         recommended: Options,
         suppressed: Iterable[int],
     ) -> None:
@@ -40,20 +67,25 @@ class Generations:
         self._info = inputs.info
         self._tokenizer = inputs.tokenizer
         self._template = template
-        self._scheduler = scheduler
-        self._draft = draft
+        self._calls = calls
+        self._budget = calls.budget
         self._recommended = recommended
         self._bans = dict.fromkeys(suppressed, -math.inf)
         self._grammars = Grammars(self._tokenizer, self._info.vocabulary_size)
-        self._room_for_grammars = scheduler.pool.limit == math.inf
 
-    def chats(self, options: Options) -> Callable[[Messages], Generation]:
+    def chats(self, options: Options) -> Callable[[Messages], ChargedGeneration]:
         """What makes a generation for each conversation, with these options."""
-        return partial(self._chat, options=self._options(options, chat=True))
+        return partial(self._chat, options=self._prepared(options, chat=True))
 
-    def completions(self, options: Options) -> Callable[[TextOrTokens], Generation]:
+    def completions(self, options: Options) -> Callable[[TextOrTokens], ChargedGeneration]:
         """What makes a generation for each prompt, with these options."""
-        return partial(self._completion, options=self._options(options, chat=False))
+        return partial(self._completion, options=self._prepared(options, chat=False))
+
+    def _prepared(self, given: Options, *, chat: bool) -> Options:
+        options = self._options(given, chat=chat)
+        if options["schema"] is not None or options["tools"]:
+            self._budget.make_room_for_grammar()  # first, since it decides how much to trim
+        return options
 
     def _options(self, given: Mapping[str, object], *, chat: bool) -> Options:
         options = resolve_options(given, self._recommended, chat=chat)
@@ -67,7 +99,7 @@ class Generations:
         render = _renderer(self._tool_use(options), options)
         return render(messages, add_generation_prompt=add_generation_prompt).tokens
 
-    def _chat(self, messages: Messages, options: Options) -> Generation:
+    def _chat(self, messages: Messages, options: Options) -> ChargedGeneration:
         called_at = perf_counter()
         tools = self._tool_use(options)
         render = _renderer(tools, options)
@@ -81,7 +113,7 @@ class Generations:
                 conversation,
                 render,
                 self._tokenizer,
-                self._info.context_length,
+                self._budget.longest(),
                 options["max_tokens"],
             )
         else:
@@ -95,7 +127,7 @@ class Generations:
         generation.called_at = called_at
         return generation
 
-    def _completion(self, prompt: TextOrTokens, options: Options) -> Generation:
+    def _completion(self, prompt: TextOrTokens, options: Options) -> ChargedGeneration:
         called_at = perf_counter()
         tokens = self._inputs.prompt_tokens(prompt)
         if not tokens:
@@ -118,40 +150,50 @@ class Generations:
         options: Options,
         chat: tuple[Prompt, ToolUse] | None,
         advice: str = "",
-    ) -> Generation:
+    ) -> ChargedGeneration:
         self._inputs.check(tokens, advice=advice)
-        room = self._info.context_length - len(tokens)
-        if room == 0 and options["max_tokens"] != 0:
-            raise self._inputs.overflow(
-                f"The input's {len(tokens)} tokens leave none for a reply", advice
-            )
+        logprobs = options["logprobs"]
+        reply_token_bytes = 0 if logprobs is None else LOGPROB_BYTES * (1 + logprobs)
+        room = 0
+        if options["max_tokens"] != 0:
+            room = self._room_for_reply(len(tokens), reply_token_bytes, advice)
         tools, reasoning = (chat[1], chat[0].reasoning) if chat else (None, None)
-        if not self._room_for_grammars and (options["schema"] is not None or options["tools"]):
-            engine.call(self._make_room_for_grammars)
-        constraint = self._grammars.constraint(options["schema"], tools, reasoning)
+        with shutdown.awaited_at_exit():
+            constraint = self._grammars.constraint(options["schema"], tools, reasoning)
         sampler = Sampler(options, tokens, self._info.vocabulary_size)
         speculator = self._speculator(tokens, sampler, options) if options["speculate"] else None
         transcript = Transcript(self._tokenizer, options, chat)
-        generation = Generation(tokens, options, room, sampler, transcript, constraint, speculator)
+        generation = ChargedGeneration(
+            tokens, options, room, sampler, transcript, constraint, speculator
+        )
         generation.cache_scope = options["cache_scope"]
+        matcher_bytes = MATCHER_BYTES if constraint else 0
+        generation.charge(self._budget.ledger, matcher_bytes, reply_token_bytes)
         return generation
 
-    def _make_room_for_grammars(self) -> None:
-        if not self._room_for_grammars:
-            scheduler = self._scheduler
-            make_room_for_grammars(
-                scheduler.pool, scheduler.runner.layout, self._info.vocabulary_size
+    def _room_for_reply(self, length: int, reply_token_bytes: int, advice: str) -> int:
+        """How many tokens may follow a prompt of this length, in the context and in memory."""
+        if length == self._info.context_length:
+            raise self._inputs.overflow(
+                f"The input's {length} tokens leave none for a reply", advice
             )
-            self._room_for_grammars = True
+        longest = self._budget.longest(length, reply_token_bytes)
+        if longest <= length:
+            raise MemoryError(
+                f"No memory for the state of {length} tokens and a reply: there is room for "
+                f"{longest}. Use a shorter prompt or kv_type='Q8_0', or allow more memory{advice}."
+            )
+        return longest - length
 
     def _speculator(self, prompt: list[int], sampler: Sampler, options: Options) -> Speculator:
         drafters: list[Drafter] = [NgramDrafter(prompt)]
-        if self._draft:
+        if draft := self._calls.draft:
             from pyengine.runtime.draft_model import ModelDrafter
 
-            drafters.append(ModelDrafter(self._draft, sampler, len(prompt), options["cache"]))
-        replays = self._scheduler.runner.layout.recurrent_bytes > 0
-        return Speculator(drafters, self._scheduler.costs, replays=replays)
+            drafters.append(ModelDrafter(draft, sampler, len(prompt), options["cache"]))
+        scheduler = self._calls.scheduler
+        replays = scheduler.runner.layout.recurrent_bytes > 0
+        return Speculator(drafters, scheduler.costs, replays=replays)
 
 
 def _renderer(tools: ToolUse, options: Options) -> Callable[..., Prompt]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from pyengine.runtime.generation import Generation
+from pyengine.runtime.calls import shutdown
+from pyengine.runtime.calls.admission import CLOSED, Calls
+from pyengine.runtime.calls.generations import ChargedGeneration
 from pyengine.runtime.reply import Delta, Reply, Usage, merged
-
-CLOSED = "The model is closed. Load it again to use it."
 
 
 class Stream:
@@ -20,12 +19,16 @@ class Stream:
     dropped, and when a wait for it is interrupted or cancelled.
     """
 
-    def __init__(self, generation: Generation, model_closed: threading.Event) -> None:
+    def __init__(self, generation: ChargedGeneration, calls: Calls) -> None:
         self._generation = generation
-        self._model_closed = model_closed
+        self._model_closed = calls.closed
         self._unread = 0  # the index of the next delta
         self._open = True
         self._reply: Reply | None = None
+        generation.charge_as_stream()
+        with self._closing_on_error():
+            calls.budget.check_streams()
+            calls.submit([generation])
 
     def __iter__(self) -> Self:
         return self
@@ -113,6 +116,7 @@ class Stream:
         return deltas
 
     def _check(self) -> None:
+        shutdown.end_thread_if_exiting()
         if self._open and self._reply is None and self._model_closed.is_set():
             raise ValueError(CLOSED)
         if self._generation.error is not None:

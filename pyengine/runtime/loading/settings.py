@@ -26,6 +26,7 @@ class InspectSettings(TypedDict, total=False):
     threads: Annotated[int | None, "Threads to compute with (default: the fast cores)"]
     quantize: Annotated[str | None, "Turn the weights into this type, such as Q8_0 or Q4_K_M"]
     kv_type: Annotated[KvType, "F16, or Q8_0 for a KV cache of about half the size"]
+    memory_limit: Annotated[int | str | None, "Stay within this much memory, such as 900MB"]
     overrides: Annotated[
         Mapping[str, object] | None, "Hyperparameters that the file lacks or has wrong"
     ]
@@ -34,7 +35,6 @@ class InspectSettings(TypedDict, total=False):
 class LoadSettings(InspectSettings, total=False):
     """The keywords of `load`. None means unset."""
 
-    memory_limit: Annotated[int | str | None, "Stay within this much memory, such as 900MB"]
     tokenizer: Annotated["Source | None", "A path or hub id to take the tokenizer from"]
     chat_template: Annotated[str | None, "A Jinja template to use in place of the model's"]
     eos: Annotated["EndTokens | None", "The ids or spellings of the tokens that end a reply"]
@@ -75,10 +75,10 @@ def check_names(given: Mapping[str, object], known: Mapping[str, object]) -> Non
             raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(known)}")
 
 
-def check_count(name: str, value: int | None, most: int) -> None:
+def check_count(name: str, value: int | None, most: int, least: int = 1) -> None:
     if value is None:
         return
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {value}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pyengine.errors import ModelFileError
 from pyengine.runtime.calls.admission import Calls
+from pyengine.runtime.calls.budget import Budget
 from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import Inputs
-from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.loading.blueprint import Blueprint
-from pyengine.runtime.loading.memory import combined, fitting_context, parse_limit
+from pyengine.runtime.loading.fitting import Fit
 from pyengine.runtime.loading.settings import LoadSettings
 from pyengine.runtime.scheduler import Scheduler
+from pyengine.runtime.state import state_bytes
 from pyengine.sampling import recommended_options, suppressed_tokens
 from pyengine.text import ChatTemplate, Tokenizer, load_tokenizer
 from pyengine.text.vocabulary import Kind
@@ -48,41 +49,39 @@ def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     if (source := settings.get("draft")) is not None:
         draft = Blueprint(files, source, {"threads": model.threads, "kv_type": model.kv_type})
         _check_draft(model, tokenizer, draft)
-    info, scheduler, drafts = _schedule(model, draft, settings)
+    fit = Fit(model, draft, settings)
+    fit.check()
+    scheduler, drafts = _schedule(model, draft, fit, settings)
+    info = fit.info()
+    runner = scheduler.runner
+    sequence_bytes = partial(state_bytes, runner.layout, rows=runner.rows)
+    calls = Calls(
+        scheduler, drafts, Budget(scheduler.pool, sequence_bytes, info, strict=fit.strict)
+    )
     inputs = Inputs(info, tokenizer)
     recommended = recommended_options(checkpoint)
     suppressed = suppressed_tokens(checkpoint, info.vocabulary_size)
-    generations = Generations(inputs, template, scheduler, drafts, recommended, suppressed)
-    return Parts(model, tokenizer, template, inputs, generations, Calls(scheduler))
+    generations = Generations(inputs, template, calls, recommended, suppressed)
+    return Parts(model, tokenizer, template, inputs, generations, calls)
 
 
 def _schedule(
-    model: Blueprint, draft: Blueprint | None, settings: LoadSettings
-) -> tuple[ModelInfo, Scheduler, DraftModel | None]:
-    def needs(length: int) -> MemoryEstimate:
-        memory = model.memory(length)
-        return combined(memory, draft.memory(length)) if draft else memory
-
-    length, state_limit, draft_limit = model.context_length, math.inf, math.inf
-    if (memory_limit := settings.get("memory_limit")) is not None:
-        limit = parse_limit(memory_limit)
-        may_shrink = settings.get("context_length") is None
-        length = fitting_context(needs, limit, length, may_shrink=may_shrink)
-        state_limit = limit - needs(length).total + model.memory(length).state
-        draft_limit = draft.memory(length).state if draft else 0
+    model: Blueprint, draft: Blueprint | None, fit: Fit, settings: LoadSettings
+) -> tuple[Scheduler, DraftModel | None]:
+    state_limit, draft_limit = fit.state_limits()
     store = None
     if (cache_dir := settings.get("cache_dir")) is not None:
         from pyengine.runtime.store import PrefixStore
 
         store = PrefixStore(Path(cache_dir).expanduser(), model.identity(), model.plan.layout)
-    budget = PREFIX_BUDGET if memory_limit is None else state_limit
+    budget = state_limit if fit.strict else PREFIX_BUDGET
     scheduler = model.scheduler_type(model.build(), state_limit, budget, store)
     drafts = None
     if draft:
         from pyengine.runtime.draft_model import DraftModel
 
         drafts = DraftModel(draft.build(), draft.context_length, draft_limit)
-    return model.info(length, needs(length)), scheduler, drafts
+    return scheduler, drafts
 
 
 def _check_tokenizer(model: Blueprint, tokenizer: Tokenizer) -> None:

@@ -1,0 +1,66 @@
+"""Embedding or scoring in the background, for callers that must be able to give up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from pyengine.runtime.calls import shutdown
+from pyengine.runtime.engine import settle
+
+if TYPE_CHECKING:
+    from pyengine.runtime.feed import Feeder
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """A call under way. `result()`, or `await job`, gives what it returns or raises.
+
+    The work stops when the job is closed or dropped, and when a wait for it is interrupted or
+    cancelled.
+    """
+
+    def __init__(self, feeder: Feeder, work: Callable[[], T]) -> None:
+        self._feeder = feeder
+        self._future: Future[T] = Future()
+        self._future.set_running_or_notify_cancel()  # so only the thread settles it
+        # Not on a pool, whose threads a few long jobs would keep from everybody else.
+        arguments = (self._future, work)
+        threading.Thread(target=_run, args=arguments, name="pyengine job", daemon=True).start()
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The tokens that it has taken in so far. It does not wait."""
+        return self._feeder.tokens_fed
+
+    def result(self) -> T:
+        with closing(self):
+            return self._future.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        with closing(self):
+            return (yield from asyncio.wrap_future(self._future).__await__())
+
+    def close(self) -> None:
+        """Stop the work. It does not block, and may be called from any thread."""
+        self._feeder.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _run(future: Future[T], work: Callable[[], T]) -> None:
+    with shutdown.awaited_at_exit():
+        settle(future, work)
