@@ -23,7 +23,7 @@ from pyengine.architectures.scope import Ledger, Scope
 from pyengine.architectures.settings import Settings
 from pyengine.checkpoints import DTYPES, Tensor, byte_size
 from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
-from pyengine.conversion.output import replacing
+from pyengine.checkpoints.writing import replacing
 from pyengine.conversion.recipes import matrix_types, recipe_named
 from pyengine.native.quantize import encode
 

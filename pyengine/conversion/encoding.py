@@ -18,9 +18,7 @@ from pyengine.checkpoints import Tensor, byte_size
 from pyengine.checkpoints.tensor import Bytes
 from pyengine.conversion.recipes import matrix_types, recipe_named
 from pyengine.errors import ModelFileError
-from pyengine.native.kernels import WEIGHT_TYPES
 from pyengine.native.quantize import SOURCE_TYPES, encode
-from pyengine.native.weights import decoded
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +46,7 @@ class Recoding(NamedTuple):
                 require_finite(source)
                 return source.data
             if source.dtype not in SOURCE_TYPES:
-                values = decoded(source) if source.dtype in WEIGHT_TYPES else source.floats()
-                source = Tensor.from_array(source.name, values)
+                source = Tensor.from_array(source.name, source.floats())
             return encode(source.data, source.dtype, dtype)
         except FloatingPointError as error:
             raise ModelFileError(

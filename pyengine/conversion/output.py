@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from pyengine.checkpoints import Checkpoint, Source
-from pyengine.checkpoints.writing import replacing as replacing
 from pyengine.conversion.encoding import Recoding, encoded_slabs, slabs_of
 
 Progress: TypeAlias = Callable[[int, int], object]

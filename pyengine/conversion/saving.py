@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyengine.architectures import LoraSource, Network, describe
 from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
+from pyengine.checkpoints.writing import replacing
 from pyengine.conversion.output import (
     Progress,
     destination,
     new_companions,
-    replacing,
     write_weights,
 )
 from pyengine.conversion.recipes import recipe_named
@@ -51,7 +52,9 @@ def convert(
         recipe_named(quantize)  # before anything is downloaded
     with ExitStack() as opened:
         if not isinstance(source, Checkpoint):
-            source = opened.enter_context(open_checkpoint(source, file=file, revision=revision))
+            check = partial(describe, overrides=overrides)  # of the headers, before any download
+            found = open_checkpoint(source, file=file, revision=revision, check=check)
+            source = opened.enter_context(found)
         elif file is not None or revision is not None:
             raise ValueError("`file` and `revision` do not apply to a checkpoint that is open.")
         checkpoint = as_language_model(source)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyengine.architectures import Network, describe, require_supported
+from pyengine.architectures.export import as_gguf
 from pyengine.checkpoints import (
     Check,
     Checkpoint,
@@ -112,7 +113,7 @@ def kept_matrices(
     from pyengine.conversion.recipes import matrix_types, recipe_named
 
     model = locate(str(source), revision, Wanted())
-    reordered = network.as_gguf().tensors
+    reordered = as_gguf(network).tensors
     types = {
         name: dtype
         for name, dtype in matrix_types(network, recipe_named(quantize)).items()
