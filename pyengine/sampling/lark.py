@@ -1,19 +1,25 @@
 """Writing a grammar in llguidance's dialect of Lark."""
 
+import itertools
+import json
 import re
-
-from pyengine.sampling.schemas import quoted
-from pyengine.text.tokenizer import Tokenizer
+from collections.abc import Callable, Sequence
 
 ANY_TEXT = "/(?s:.*)/"
+_MOST_REPEATS = 10_000  # a higher limit is left to the check of the finished value
 
 
 class Rules:
-    """A growing grammar. A terminal is one regular expression, and is much faster than a rule."""
+    """A growing grammar. A terminal is one regular expression, and is much faster than a rule.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._split = tokenizer.controls.split
+    `split` cuts a text at the control tokens that it spells.
+    """
+
+    def __init__(self, split: Callable[[str], Sequence[str | int]] = lambda text: [text]) -> None:
+        self._split = split
         self._bodies: dict[str, str] = {}
+        self._shared: dict[str, str] = {}
+        self._numbers = itertools.count()
 
     def lark(self, start: str) -> str:
         bodies = {"start": start} | self._bodies
@@ -21,12 +27,22 @@ class Rules:
 
     def rule(self, body: str = "", name: str | None = None) -> str:
         """Add a rule and return its name. A recursive one is named first, and filled in later."""
-        name = name or f"rule{len(self._bodies)}"
+        name = name or f"rule{next(self._numbers)}"
         self._bodies[name] = body
         return name
 
+    def shared(self, body: str) -> str:
+        """As `rule`, but the same body is added only once."""
+        if body not in self._shared:
+            self._shared[body] = self.rule(body)
+        return self._shared[body]
+
+    def parametric(self) -> str:
+        """A name for a rule that takes a number. It is filled in under that name and `::_`."""
+        return f"counted{next(self._numbers)}"
+
     def terminal(self, body: str) -> str:
-        return self.rule(body, f"TERMINAL{len(self._bodies)}")
+        return self.rule(body, f"TERMINAL{next(self._numbers)}")
 
     def literal(self, text: str) -> str:
         """Exactly this text, in which the spelling of a control token means that token."""
@@ -45,6 +61,17 @@ class Rules:
         return [quoted(p) if isinstance(p, str) else f"<[{p}]>" for p in self._split(text)]
 
 
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def repeated(body: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return ""
+    limit = "" if most is None or most > _MOST_REPEATS else most
+    return f"({body}){{{max(least, 0)},{limit}}}"
+
+
 def without(text: str) -> str:
     return f"~({ANY_TEXT} {quoted(text)} {ANY_TEXT})"
 
@@ -60,6 +87,4 @@ def either(*options: str) -> str:
 def refusal(message: str) -> ValueError:
     """llguidance's complaint on one line, without its listing of the grammar written here."""
     cause = re.split(r"\n +\d+ \| ", message)[0].split("failed to compile JSON schema: ")[-1]
-    if "coerce_one_of" in cause:  # a setting of llguidance's, which the caller cannot reach
-        cause = "the branches of a oneOf may overlap; use anyOf"
     return ValueError(f"the schema or tool cannot be enforced: {' '.join(cause.split()):.400}")

@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from pyengine.sampling.call_grammar import calls_rule
 from pyengine.sampling.lark import ANY_TEXT, Rules, either, not_starting_with, without
 from pyengine.sampling.schemas import form_of
 from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
-from pyengine.text.tools import ToolCall, ToolUse
+from pyengine.text.tools import Tool, ToolCall, ToolUse
+
+_last_frames: WeakKeyDictionary[Tokenizer, tuple[Any, str]] = WeakKeyDictionary()
 
 
 class ReplyGrammar(NamedTuple):
@@ -32,22 +36,41 @@ def compile_reply(
     if schema is None and tools is None:
         return None
     form = None if schema is None else form_of(schema)
-    rules = Rules(tokenizer)
-    start = reply_rule(rules, form is not None, tools, reasoning)
-    grammars = [{"lark_grammar": rules.lark(start)}]
+    grammars = [{"lark_grammar": _frame(tokenizer, form is not None, tools, reasoning)}]
     if form is not None:
         grammars.append({"name": "answer", "lark_grammar": form.lark})
     call_opener = tools.syntax.trigger if tools and tools.callable else ""
     return ReplyGrammar(
         text=json.dumps({"grammars": grammars}),
         parse=form.parse if form else lambda text: None,
-        check_call=lambda call: None,
+        check_call=partial(_check_call, tools.callable if tools else []),
         one_value=isinstance(schema, re.Pattern | list | tuple) and not call_opener,
         call_opener=call_opener,
     )
 
 
-def reply_rule(
+def _check_call(tools: list[Tool], call: ToolCall) -> None:
+    tool = next(tool for tool in tools if tool.name == call.name)
+    tool.schema.check(call.arguments, f"the call of {call.name}")
+
+
+def _frame(
+    tokenizer: Tokenizer, typed: bool, tools: ToolUse | None, reasoning: Reasoning | None
+) -> str:
+    """The grammar of all but a typed answer. The last is kept, for a batch or an agent's loop."""
+    key: list[Any] = [typed, reasoning]
+    if tools is not None:
+        key += [tools.syntax, tools.required, tools.parallel]
+        key += [(tool.name, repr(tool.parameters), tool.from_python) for tool in tools.callable]
+    last_key, lark = _last_frames.get(tokenizer, (None, ""))
+    if key != last_key:
+        rules = Rules(tokenizer.controls.split)
+        lark = rules.lark(_reply_rule(rules, typed, tools, reasoning))
+        _last_frames[tokenizer] = (key, lark)
+    return lark
+
+
+def _reply_rule(
     rules: Rules, typed: bool, tools: ToolUse | None, reasoning: Reasoning | None
 ) -> str:
     """Free reasoning if the model thinks aloud, then an answer or calls."""

@@ -44,24 +44,15 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (record(a={"not": DIGIT}), "'not'"),
-        (record(a=text(minlength=3)), "minlength"),
-        ({"$defs": {"a": {"if": {}}}}, "'if'"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"type": "object", "required": True}, "required"),
-        (text(format="postcode"), "postcode"),
-        (text(pattern="(?=a)b"), "look-around"),
-        ({"patternProperties": {"^a": DIGIT, "^(a)": text()}}, "patternProperties"),
-        ({"oneOf": [text(), text(maxLength=3)]}, "oneOf may overlap; use anyOf$"),
+        ({"type": "object", "required": "a"}, "required"),
+        ({"type": "strnig"}, "strnig"),
+        (text(maxLength="3"), "maxLength"),
+        (record(a=3), "must be an object"),
         ({"$ref": "other.json"}, "other.json"),
-        ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
-        ({"enum": [2**53 + 1]}, "enum"),
-        ({"const": {"a": [2**53 + 1]}}, "const"),
-        ({"enum": ["a\x1b"]}, r"enum.*x1b"),
-        (record(**{"a\x01": DIGIT}), "x01"),
+        ({"$ref": "#"}, "itself"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "no value fits"),
+        ({"type": "integer", "enum": ["1"]}, "no value fits"),
         ({"const": {1, 2}}, "not JSON"),
-        (re.compile(r"(a)\1"), "backreferences"),
         (Grammar("start: missing"), "missing"),
         (Grammar("root ::= ("), "GBNF"),
         ([], "choices"),
@@ -70,7 +61,7 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
     ],
     ids=str,
 )
-def test_what_cannot_be_enforced_is_refused_by_name(schema, named, constrain):
+def test_an_unsound_schema_is_refused_by_name(schema, named, constrain):
     with pytest.raises((TypeError, ValueError), match=named) as refusal:
         constrain(schema)
     assert "\n" not in str(refusal.value)
@@ -79,7 +70,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(schema, named, constrain):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        (re.compile(r"\d{2}/\d{2}"), ["12/31"], ["12/3", "12/311", "१२/31"]),
+        (re.compile(r"\d{2}/\d{2}"), ["12/31"], ["12/3", "12/311"]),
         (re.compile(r"^a.b$", re.I | re.S), ["A\nb"], ["ab"]),
         (["yes", "yes, but", 'né "x"'], ["yes", "yes, but", 'né "x"'], ["yes,", ""]),
         (Grammar('start: "(" start* ")"'), ["(()())"], ["(()"]),

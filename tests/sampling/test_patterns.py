@@ -1,24 +1,35 @@
-"""A pattern means to a reply what it means to Python's `re`."""
+"""A pattern means to a reply what it means in its own dialect."""
 
 import itertools
 import json
 import random
 import re
+from typing import Annotated
 
+import pydantic
 import pytest
 from support.grammars import VOCABULARY_SIZE, accepts, tool_tokenizer
 from support.schemas import text
 
+from pyengine import InvalidReplyError
 from pyengine.sampling import Grammars
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set:FutureWarning")
 
 
 @pytest.fixture(scope="module")
-def allowed(tmp_path_factory):
+def tokenizer(tmp_path_factory):
+    return tool_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="module")
+def grammars(tokenizer):
+    return Grammars(tokenizer, VOCABULARY_SIZE)
+
+
+@pytest.fixture(scope="module")
+def allowed(grammars, tokenizer):
     """Those of the replies that a compiled pattern allows, or a schema with a pattern's text."""
-    tokenizer = tool_tokenizer(tmp_path_factory.mktemp("tokenizer"))
-    grammars = Grammars(tokenizer, VOCABULARY_SIZE)
 
     def allows(pattern, reply):
         if isinstance(pattern, str):
@@ -28,24 +39,39 @@ def allowed(tmp_path_factory):
     return lambda pattern, replies: [reply for reply in replies if allows(pattern, reply)]
 
 
-@pytest.mark.parametrize("form", [re.compile, str])
+@pytest.mark.parametrize("form", [re.compile, lambda pattern: text(pattern=f"^(?:{pattern})$")])
 @pytest.mark.parametrize(
-    ("pattern", "named"),
+    ("pattern", "good", "bad"),
     [
-        *((f"a{quantifier}+a", "possessive") for quantifier in ["+", "*", "?", "{1,2}"]),
-        ("(?>a+)a", "atomic"),
-        (r"(a)\1", "backreferences"),
-        ("(a)?(?(1)b|c)", "conditional"),
-        ("(?<!a)b", "look-around"),
-        (r"a\b", r"\\b"),
-        ("a^b", "anchor"),
-        ("(a$)+", "anchor"),
-        ("(?m)a$\nb", "anchor"),
+        ("a++[ab]", "ab", "aa"),
+        ("(?>a+)[ab]", "ab", "aa"),
+        (r"([ab])\1", "aa", "ab"),
+        ("(a)?(?(1)b|c)", "ab", "ac"),
+        (".(?<!a)b", "cb", "ab"),
+        (r"(?!\.)(?!.*\.\.)[a.]+", "a.a", "a..a"),
+        (r"a\b.", "a-", "ab"),
+        ("(a(,|$))+", "a,a", "aa"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(allowed, form, pattern, named):
-    with pytest.raises(ValueError, match=named):
-        allowed(form(pattern), ["a"])
+def test_what_a_grammar_cannot_say_is_checked(grammars, tokenizer, form, pattern, good, bad):
+    schema = form(pattern)
+    spelled = json.dumps if isinstance(schema, dict) else str
+    assert accepts(grammars.constraint(schema), tokenizer, spelled(good))
+    assert grammars.constraint(schema).parse(spelled(good)) == good
+    with pytest.raises(InvalidReplyError, match="pattern"):
+        grammars.constraint(schema).parse(spelled(bad))
+
+
+def test_each_dialect_has_its_own_words_and_digits(allowed, grammars, tokenizer):
+    replies = ["Rene1", "René1", "Rene१", "Ren-1"]
+    assert allowed(re.compile(r"\w+\d"), replies) == replies[:3]
+    assert allowed(r"^\w+\d$", replies) == replies[:1]
+    assert allowed(r"^[^\W]\W\D$", ["aé१", "éé१", "aaa"]) == ["aé१"]
+
+    typed = Annotated[str, pydantic.Field(pattern=r"^\w{1,50}\d$")]
+    for reply in replies:
+        assert accepts(grammars.constraint(typed), tokenizer, f'"{reply}"') == ("-" not in reply)
+    assert grammars.constraint(typed).parse('"René1"') == "René1"
 
 
 @pytest.mark.parametrize(
@@ -55,8 +81,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(allowed, form, pattern, name
         ("(?U)a", "unknown extension"),
         ("a{99999999999}", "too large"),
         pytest.param("(" * 5000 + ")" * 5000, "recursion", id="deep"),
-        (r"\p{L}\ud800", "surrogates"),
-        (r"(?i)\p{Lu}", "case is ignored"),
+        ("((a{999}){999}){999}", "too large"),
+        ("a)", "parenthesis"),
     ],
 )
 def test_what_cannot_be_read_is_refused(allowed, pattern, named):
@@ -75,12 +101,12 @@ def test_what_cannot_be_read_is_refused(allowed, pattern, named):
         ("[[:alpha:]]", ["b", "a]"]),
         (r"\101[\b]\N{DIGIT ONE}(?#note)/", ["A\b1/", "A1/"]),
         ("(?x) a [ ] b  # note", ["a b", "ab"]),
-        (r"\D", ["a", "1", "१"]),
-        (r"[^\w]", ["-", "a", "é", "²"]),
+        (r"\D", ["a", "1"]),
+        (r"[^\w]", ["-", "a"]),
         (r"[\w\W]", ["-", "é", "\n"]),
         (r"\S", ["a", "\x1c", "\xa0"]),
         (r"(?a)\W\s", ["é ", "é\xa0", "a "]),
-        ("(?i)[^a-z]", ["1", "A", "\u0130", "\u0131", "\u212a"]),
+        ("(?i)[^a-z]", ["1", "A", "\u0130", "\u212a"]),
         ("(?ai)k", ["K", "\u212a"]),
         ("(?i:é)a(?s:.).", ["Éa\nb", "ÉA\nb", "éa\n\n"]),
         ("^a|b$", ["a", "ax", "xa", "xb", "bx"]),
@@ -104,6 +130,8 @@ def test_flags_may_be_given_beside_the_pattern(allowed):
         (r"^\p{Lu}[\p{Ll}\d]\PL$", ["Éé-", "A1-"], ["éé-", "AA-", "Aaa"]),
         (r"^(?<first>a)\u{1F642}\z", ["a🙂"], ["a🙂b"]),
         (r"^[\w-.]$", ["a", "-", "."], [",", "é"]),
+        (r"^\ud83d\ude42[^]*\cJ$", ["🙂\n\n"], ["🙂"]),
+        (r"^[\w\-.-\d]$", ["-", ".", "1"], ["/"]),
         (r"^\\p{2}$", [r"\pp"], ["a"]),
     ],
 )

@@ -5,11 +5,17 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyengine.text.tools.json_schema import JsonSchema
+from pyengine.schemas.json_schema import JsonSchema
 
-NAME = r"[A-Za-z0-9_.-]{1,128}"
+if TYPE_CHECKING:
+    from pyengine.schemas.schema import Schema
+
+NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+_PARAMETERS = ("parameters", "inputSchema", "input_schema")  # to OpenAI, MCP and Anthropic
+_RESULTS = ("outputSchema", "output_schema", "response", "returns")
+_ONLY_PROPERTIES = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -17,10 +23,27 @@ class Tool:
     name: str
     description: str
     parameters: JsonSchema
+    from_python: ClassVar[bool] = False
+
+    @property
+    def schema(self) -> "Schema":
+        from pyengine.schemas.schema import schema_of
+
+        given = self.parameters
+        # Here an empty list of properties means no arguments. Elsewhere it means any keys.
+        if given.keys() <= _ONLY_PROPERTIES and "properties" in given and not given.get("required"):
+            given = given | {"additionalProperties": False}
+        return schema_of(given, self.from_python)
 
     def as_dict(self) -> dict[str, Any]:
         """OpenAI's shape, which is what templates read."""
         return {"type": "function", "function": dict(vars(self))}
+
+
+class _PythonTool(Tool):
+    """Its patterns and times mean what they do to Python."""
+
+    from_python = True
 
 
 @dataclass(frozen=True)
@@ -40,8 +63,9 @@ class ToolCall:
 
 def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     """From a typed function or class, or an OpenAI-style definition with or without its wrapper."""
+    make = _PythonTool if callable(given) else Tool
     if callable(given):
-        from pyengine.text.tools.python_types import parameters_of
+        from pyengine.schemas.python_types import parameters_of
 
         if not hasattr(given, "__name__"):
             raise TypeError(f"tools: {given!r:.60} has no name; wrap it in a typed function")
@@ -56,16 +80,25 @@ def define(given: Mapping[str, Any] | Callable[..., Any]) -> Tool:
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise ValueError(f'tools: {given!r:.60} has no {{"function": {{"name": "..."}}}}')
     if not re.fullmatch(NAME, name):
-        raise ValueError(f"tools: the name {name!r:.60} may have only letters, digits, _, . and -")
-    if unknown := function.keys() - {"type", "name", "description", "parameters", "strict"}:
-        raise ValueError(f"tools: {name} has the unknown field {min(unknown)!r:.60}")
+        raise ValueError(f"tools: the name {name!r:.60} may have only letters, digits and _.:/-")
     description = function.get("description") or ""
-    parameters = function.get("parameters") or {"properties": {}}
     if not isinstance(description, str):
         raise ValueError(f"tools: the description of {name} must be a string")
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+    return make(name, description, _parameters(name, function))
+
+
+def _parameters(name: str, function: Mapping[str, Any]) -> JsonSchema:
+    """Other fields, such as `strict` or MCP's `annotations`, say nothing about a call."""
+    given = next(filter(None, map(function.get, _PARAMETERS)), None)
+    if given is None:
+        for field, value in function.items():
+            if field not in _RESULTS and isinstance(value, Mapping) and "properties" in value:
+                raise ValueError(f"tools: {name} has {field!r:.60} where 'parameters' is expected")
+        given = {"properties": {}}
+    kind = given.get("type", "object") if isinstance(given, Mapping) else None
+    if not re.search("object|dict", str(kind), re.IGNORECASE):
         raise ValueError(f"tools: the parameters of {name} must be the JSON Schema of an object")
-    return Tool(name, description, {"type": "object", **parameters})
+    return {"type": "object", **given}
 
 
 def _docstring(given: Callable[..., Any]) -> str | None:

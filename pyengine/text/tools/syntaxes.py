@@ -3,6 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
+CALL_ID = "[A-Za-z0-9]{9}"  # Mistral's templates refuse any other
 _SLOT = re.compile("(%name|%arguments|%id)")
 
 

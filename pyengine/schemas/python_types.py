@@ -1,11 +1,14 @@
 """Python's type annotations as JSON Schema, and JSON as instances of them, through pydantic."""
 
+import copy
 import dataclasses
 import enum
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, get_args, get_origin
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, PydanticUserError, TypeAdapter
@@ -13,7 +16,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
-from pyengine.text.tools.json_schema import JsonSchema, choices, subschemas, written_in_place
+from pyengine.schemas.json_schema import JsonSchema, choices, subschemas, written_in_place
+
+_ZONE_PATTERNS: dict[Any, str] = {"aware": "(Z|[+-]..:..)$", "naive": "^.{11}[0-9:.]+$"}
 
 
 class Typed(NamedTuple):
@@ -21,7 +26,30 @@ class Typed(NamedTuple):
     build: Callable[[str], Any]  # the Python value of JSON text that fits the schema
 
 
+@dataclasses.dataclass(frozen=True)
+class _Same:
+    """A key for a cache. An annotation with a dict in it has no hash of its own."""
+
+    identity: int
+    value: Any = dataclasses.field(compare=False)
+
+
 def translate(annotation: Any) -> Typed:
+    """The schema is shared, and must not be changed."""
+    return _cached_type(_Same(id(annotation), annotation))
+
+
+def parameters_of(function: Callable[..., Any]) -> JsonSchema:
+    """The schema of the keywords with which a function or a class can be called."""
+    return copy.deepcopy(_cached_parameters(_Same(id(function), function)))
+
+
+@lru_cache(maxsize=16)
+def _cached_type(annotation: _Same) -> Typed:
+    return _translated(annotation.value)
+
+
+def _translated(annotation: Any) -> Typed:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(_for_pydantic(annotation, {}))
         schema = adapter.json_schema(schema_generator=_PlainSchema)
@@ -32,10 +60,10 @@ def translate(annotation: Any) -> Typed:
     return Typed(schema, adapter.validate_json)
 
 
-def parameters_of(function: Callable[..., Any]) -> JsonSchema:
-    """The schema of the keywords with which a function or a class can be called."""
-    hint = function if _is_pydantic(function) else _record(function, {})
-    schema = written_in_place(translate(hint).schema)
+@lru_cache(maxsize=64)
+def _cached_parameters(function: _Same) -> JsonSchema:
+    hint = function.value if _is_pydantic(function.value) else _record(function.value, {})
+    schema = written_in_place(_translated(hint).schema)
     for part in subschemas(schema):
         part.pop("title", None)  # it repeats a name, and would lengthen every prompt
     return schema
@@ -55,6 +83,30 @@ class _PlainSchema(GenerateJsonSchema):
         if "const" in written:  # some templates show only `enum`
             written["enum"] = [written.pop("const")]
         return written
+
+    # pydantic leaves the rules below out of its schemas, and would refuse a value that broke them.
+
+    def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchema:
+        pattern = _ZONE_PATTERNS.get(schema.get("tz_constraint"))
+        return super().datetime_schema(schema) | ({"pattern": pattern} if pattern else {})
+
+    def url_schema(self, schema: core_schema.UrlSchema) -> JsonSchema:
+        return super().url_schema(schema) | _scheme_rule(schema.get("allowed_schemes"))
+
+    def multi_host_url_schema(self, schema: core_schema.MultiHostUrlSchema) -> JsonSchema:
+        return super().multi_host_url_schema(schema) | _scheme_rule(schema.get("allowed_schemes"))
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchema:
+        written = super().dict_schema(schema)
+        if "patternProperties" in written:
+            written["additionalProperties"] = False
+        if schema.get("keys_schema", {}).get("type") == "int":
+            written["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        return written
+
+
+def _scheme_rule(schemes: list[str] | None) -> JsonSchema:
+    return {"pattern": f"^({'|'.join(map(re.escape, schemes))})://"} if schemes else {}
 
 
 def _for_pydantic(hint: Any, enclosing: dict[Any, str]) -> Any:
