@@ -21,6 +21,8 @@ from pyengine.version import __version__
 if TYPE_CHECKING:
     from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
     from pyengine.conversion import convert
+    from pyengine.library.fetching import pull
+    from pyengine.library.inventory import CachedModel, list_models, remove_model
     from pyengine.model import Model, inspect, load
     from pyengine.native.limits import MachineLimits, machine_limits
     from pyengine.runtime.calls.job import Job
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LOAD_SETTINGS",
     "OPTIONS",
+    "CachedModel",
     "Checkpoint",
     "ContextOverflowError",
     "Delta",
@@ -65,16 +68,21 @@ __all__ = [
     "__version__",
     "convert",
     "inspect",
+    "list_models",
     "load",
     "load_tokenizer",
     "machine_limits",
     "open_checkpoint",
+    "pull",
+    "remove_model",
 ]
 
 # Imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
     "checkpoints": ("Checkpoint", "Tensor", "open_checkpoint"),
     "conversion": ("convert",),
+    "library.fetching": ("pull",),
+    "library.inventory": ("CachedModel", "list_models", "remove_model"),
     "model": ("Model", "inspect", "load"),
     "native.limits": ("MachineLimits", "machine_limits"),
     "runtime.calls.job": ("Job",),

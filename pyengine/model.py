@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Self, Unpack, overload
+from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 
 from pyengine.checkpoints import Checkpoint, Source
+from pyengine.library.fetching import open_headers
 from pyengine.native.graph import Floats
 from pyengine.runtime.calls.admission import CLOSED, Calls
 from pyengine.runtime.calls.batch import Batch
@@ -28,10 +29,11 @@ from pyengine.runtime.loading.settings import (
     InspectSettings,
     LoadSettings,
     check_count,
-    check_names,
     check_settings,
+    taking,
+    without_choice_of_file,
 )
-from pyengine.runtime.loading.start import Parts, start
+from pyengine.runtime.loading.start import Parts, check_before_download, start
 from pyengine.runtime.reply import Reply
 from pyengine.sampling import Options
 from pyengine.text import Messages
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@taking(LOAD_SETTINGS)
 def load(source: Source | Checkpoint, **settings: Unpack[LoadSettings]) -> Model:
     """Load a model from a file of any container, a folder, a hub id or an open checkpoint.
 
@@ -51,11 +54,10 @@ def load(source: Source | Checkpoint, **settings: Unpack[LoadSettings]) -> Model
     closed, and then raise SystemExit.
     """
     started = perf_counter()
-    check_names(settings, LOAD_SETTINGS)
     check_settings(settings)
     with ExitStack() as files:
         if (comm := settings.get("comm")) is None or comm.size == 1:
-            blueprint = Blueprint(files, source, settings)
+            blueprint = Blueprint(files, source, settings, partial(check_before_download, settings))
         else:
             from pyengine.runtime.pipeline.blueprint import open_on_ranks
 
@@ -67,12 +69,21 @@ def load(source: Source | Checkpoint, **settings: Unpack[LoadSettings]) -> Model
     return model
 
 
+@taking(InspectSettings.__annotations__)
 def inspect(source: Source | Checkpoint, **settings: Unpack[InspectSettings]) -> ModelInfo:
     """The `info` that `load` would give, memory estimate included, from the header alone."""
-    check_names(settings, InspectSettings.__annotations__)
-    as_loaded = LoadSettings(**settings)
+    as_loaded = cast(LoadSettings, settings)
     check_settings(as_loaded)
     with ExitStack() as files:
+        if not isinstance(source, Checkpoint):
+            headers = open_headers(
+                source,
+                file=settings.get("file"),
+                revision=settings.get("revision"),
+                overrides=settings.get("overrides"),
+            )
+            source = files.enter_context(headers)
+            as_loaded = without_choice_of_file(as_loaded)
         return Fit(Blueprint(files, source, as_loaded), None, as_loaded).info()
 
 

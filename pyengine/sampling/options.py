@@ -8,6 +8,8 @@ from numbers import Integral, Real
 from types import GenericAlias
 from typing import Annotated, Any, Literal, TypedDict, cast, get_origin, get_type_hints
 
+from pyengine.errors import hint_for
+
 
 @dataclass(frozen=True)
 class Grammar:
@@ -30,6 +32,15 @@ _ELSEWHERE = {
     "stream": "call chat_stream or generate_stream",
     "response_format": "use schema",
     "grammar": "use schema=pyengine.Grammar(text)",
+    "top_logprobs": "use logprobs=N",
+    "functions function_call": "use tools and tool_choice",
+    "max_new_tokens max_completion_tokens n_predict": "use max_tokens",
+    "repetition_penalty": "use repeat_penalty",
+    "chat_template_kwargs": "use template_args",
+    "stopping_criteria": "use stop, or close a stream",
+    "logits_processor": "use logit_bias or schema",
+    "echo": "call score for the prompt's log-probabilities",
+    "mirostat_mode mirostat_tau mirostat_eta tfs_z typical_p": "use top_k, top_p or min_p",
 }
 
 
@@ -256,11 +267,7 @@ OPTIONS: Mapping[str, Option] = {
 def check_option(name: str, value: object) -> Any:
     """The value in its normal form, or a TypeError or ValueError that names the option."""
     if name not in OPTIONS:
-        from difflib import get_close_matches
-
-        close = get_close_matches(name, OPTIONS, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(OPTIONS)}"
-        raise TypeError(f"unknown option {name!r}; {_ELSEWHERE.get(name, hint)}")
+        raise TypeError(f"unknown option {name!r}; {hint_for(name, OPTIONS, _ELSEWHERE)}")
     option = OPTIONS[name]
     try:
         return None if value is None else option.check(value)

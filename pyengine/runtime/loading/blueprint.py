@@ -10,7 +10,14 @@ from pathlib import Path
 
 from pyengine import native
 from pyengine.architectures import Network, describe
-from pyengine.checkpoints import Checkpoint, Source, Tensor, as_language_model, open_checkpoint
+from pyengine.checkpoints import (
+    Check,
+    Checkpoint,
+    Source,
+    Tensor,
+    as_language_model,
+)
+from pyengine.library.fetching import kept_matrices, open_model
 from pyengine.native import Plan
 from pyengine.native.paging import PagingIn
 from pyengine.native.threads import default_threads
@@ -34,17 +41,34 @@ class Blueprint:
     scheduler_type = Scheduler
 
     def __init__(
-        self, files: ExitStack, source: Source | Checkpoint, settings: LoadSettings
+        self,
+        files: ExitStack,
+        source: Source | Checkpoint,
+        settings: LoadSettings,
+        check: Check | None = None,
     ) -> None:
+        """`check` sees the headers of a hub model before its weights are downloaded."""
         file = settings.get("file")
         revision = settings.get("revision")
         quantize = settings.get("quantize")
+        self._files = files
+        self._named = source
+        self._settings = settings
         if not isinstance(source, Checkpoint):
-            source = files.enter_context(open_checkpoint(source, file=file, revision=revision))
+            opened = open_model(
+                source,
+                file=file,
+                revision=revision,
+                overrides=settings.get("overrides"),
+                threads=settings.get("threads"),
+                check=check,
+            )
+            source = files.enter_context(opened)
         elif file is not None or revision is not None:
             raise ValueError("file and revision choose what to open, and this checkpoint is open")
         self._source = source  # under its own names, by which it knows its replaced tensors
         self.checkpoint = as_language_model(source)
+        self._mapped = [self.checkpoint]
         self.threads = (settings.get("threads") or default_threads()) if native.HAS_OPENMP else 1
         self.kv_type = settings.get("kv_type") or "F16"
         self._quantize = quantize
@@ -107,11 +131,32 @@ class Blueprint:
         if self._quantize is not None:
             from pyengine.conversion import quantized
 
-            self._adopt(quantized(self._stored, self._quantize, self.threads))
+            stored = self._with_kept_matrices(self._quantize)
+            self._adopt(quantized(stored, self._quantize, self.threads))
         hidden, kv_type = self._forward.hidden, self.kv_type
-        return Runner(
-            self.plan, lambda: Plan([hidden], kv_type=kv_type), self.threads, self.checkpoint.verify
+        return Runner(self.plan, lambda: Plan([hidden], kv_type=kv_type), self.threads, self.verify)
+
+    def verify(self) -> None:
+        """Raise if a file that the weights are mapped from has changed."""
+        for checkpoint in self._mapped:
+            checkpoint.verify()
+
+    def _with_kept_matrices(self, quantize: str) -> Network:
+        """A hub model's matrices are converted once and mapped from a copy, not at each load."""
+        settings = self._settings
+        if settings.get("overrides") or settings.get("lora") is not None:  # may change a matrix
+            return self._stored
+        copy, kept = kept_matrices(
+            self._named,
+            self._stored,
+            quantize,
+            file=settings.get("file"),
+            revision=settings.get("revision"),
+            threads=self.threads,
         )
+        if copy:
+            self._mapped.append(self._files.enter_context(copy))
+        return self._stored.with_tensors(kept)
 
     def _adopt(self, network: Network) -> None:
         forward = network.forward(self.context_length)

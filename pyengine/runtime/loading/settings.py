@@ -1,8 +1,20 @@
 """The settings of `load` and `inspect`, defined once for the API, the command and the ranks."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, TypedDict, get_args
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import wraps
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Literal,
+    ParamSpec,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    get_args,
+)
+
+from pyengine.errors import hint_for
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -11,10 +23,40 @@ if TYPE_CHECKING:
     from pyengine.checkpoints import Checkpoint, Source
     from pyengine.text import EndTokens
 
+P = ParamSpec("P")
+R = TypeVar("R")
 KvType: TypeAlias = Literal["F16", "Q8_0"]
 
 MOST_THREADS = 256
 _LONGEST_CONTEXT = 2**31 - 1
+
+# The keywords of llama-cpp-python's Llama and Llama.from_pretrained, and what to do here.
+_ELSEWHERE = {
+    "model_path repo_id model": "pass the path or hub id first, as `source`",
+    "filename": "use file",
+    "n_ctx": "use context_length, or leave it out for the model's own",
+    "n_threads n_threads_batch": "use threads",
+    "type_k type_v": "use kv_type='Q8_0'",
+    "lora_path lora_scale": "use lora=(path, scale)",
+    "draft_model": "prompt lookup is on by default, and draft takes a smaller model",
+    "chat_format chat_handler": "the model's template is used, or Jinja text as chat_template",
+    "rope_freq_base": "use overrides={'rope_base': ...}",
+    "kv_overrides rope_freq_scale rope_scaling_type yarn_ext_factor yarn_attn_factor "
+    "yarn_beta_fast yarn_beta_slow yarn_orig_ctx": "use overrides",
+    "seed": "give seed to chat or generate",
+    "last_n_tokens_size": "give repeat_last_n to chat or generate",
+    "pooling_type": "give pooling to embed",
+    "embedding": "leave it out: every model has embed",
+    "logits_all": "leave it out: every model has logits and score",
+    "verbose no_perf": "leave it out: nothing is printed, and the logger is named pyengine",
+    "local_dir local_dir_use_symlinks": "leave it out: HF_HOME says where downloads are kept",
+    "n_gpu_layers main_gpu split_mode tensor_split offload_kqv op_offload": (
+        "leave it out: pyengine runs on the CPU"
+    ),
+    "n_batch n_ubatch use_mmap use_mlock flash_attn swa_full numa lora_base spm_infill "
+    "attention_type additional_files": "leave it out: pyengine needs no such setting",
+    "vocab_only": "call pyengine.load_tokenizer",
+}
 
 
 class InspectSettings(TypedDict, total=False):
@@ -69,10 +111,28 @@ def check_settings(settings: LoadSettings) -> None:
             )
 
 
-def check_names(given: Mapping[str, object], known: Mapping[str, object]) -> None:
-    for name in given:
-        if name not in known:
-            raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(known)}")
+def without_choice_of_file(settings: LoadSettings) -> LoadSettings:
+    """For a checkpoint that has been opened by them."""
+    return settings | {"file": None, "revision": None}
+
+
+def taking(known: Collection[str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Refuse other keywords. It is a decorator so as to speak before a missing `source` does."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
+            for name in keywords:
+                if name != "source" and name not in known:
+                    hint = hint_for(name, known, _ELSEWHERE)
+                    raise TypeError(f"{function.__name__} has no setting {name!r}; {hint}")
+            return function(*arguments, **keywords)
+
+        listing = "".join(f"        {name}: {LOAD_SETTINGS[name]}.\n" for name in known)
+        checked.__doc__ = f"{(function.__doc__ or '').rstrip()}\n\n    Keyword Args:\n{listing}"
+        return checked
+
+    return decorate
 
 
 def check_count(name: str, value: int | None, most: int, least: int = 1) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from pyengine.checkpoints import Checkpoint
 from pyengine.errors import ModelFileError
 from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.budget import Budget
@@ -14,7 +15,7 @@ from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import Inputs
 from pyengine.runtime.loading.blueprint import Blueprint
 from pyengine.runtime.loading.fitting import Fit
-from pyengine.runtime.loading.settings import LoadSettings
+from pyengine.runtime.loading.settings import LoadSettings, without_choice_of_file
 from pyengine.runtime.scheduler import Scheduler
 from pyengine.runtime.state import state_bytes
 from pyengine.sampling import recommended_options, suppressed_tokens
@@ -38,12 +39,17 @@ class Parts(NamedTuple):
     calls: Calls
 
 
+def check_before_download(settings: LoadSettings, headers: Checkpoint) -> None:
+    """Raise what `load` would, from a checkpoint whose weights are stand-ins."""
+    with ExitStack() as files:
+        model = Blueprint(files, headers, without_choice_of_file(settings) | {"lora": None})
+        _tokenizer_of(model, settings)
+        Fit(model, None, settings).check()
+
+
 def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     checkpoint = model.checkpoint
-    named = settings.get("tokenizer")
-    vocabulary = checkpoint if named is None else named
-    tokenizer = load_tokenizer(vocabulary, eos=settings.get("eos"), model=checkpoint)
-    _check_tokenizer(model, tokenizer)
+    tokenizer = _tokenizer_of(model, settings)
     template = ChatTemplate(tokenizer, settings.get("chat_template"))
     draft = None
     if (source := settings.get("draft")) is not None:
@@ -84,14 +90,18 @@ def _schedule(
     return scheduler, drafts
 
 
-def _check_tokenizer(model: Blueprint, tokenizer: Tokenizer) -> None:
-    """Added tokens may lie past the model's rows, as one of Gemma 3's does."""
+def _tokenizer_of(model: Blueprint, settings: LoadSettings) -> Tokenizer:
+    named = settings.get("tokenizer")
+    vocabulary = model.checkpoint if named is None else named
+    tokenizer = load_tokenizer(vocabulary, eos=settings.get("eos"), model=model.checkpoint)
+    # Added tokens may lie past the model's rows, as one of Gemma 3's does.
     rows = model.network.vocabulary_size
     if Kind.NORMAL in tokenizer.vocabulary.kinds[rows:]:
         raise ModelFileError(
             f"The tokenizer has {tokenizer.size} tokens, but {model.checkpoint.name} has rows for "
             f"{rows}. Use the tokenizer that the model was trained with."
         )
+    return tokenizer
 
 
 def _check_draft(model: Blueprint, tokenizer: Tokenizer, draft: Blueprint) -> None:
