@@ -7,7 +7,7 @@ from typing import Any
 
 import pyengine
 from pyengine.cli import cluster, loading, options, terminal, values
-from pyengine.server.settings import Settings
+from pyengine.server.settings import LIMITS, Settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -38,12 +38,13 @@ def configure(parser: ArgumentParser) -> None:
             metavar=metavar,
             help=summary,
         )
-    for name, summary in [
-        ("max_queue", "most replies under way or waiting"),
-        ("max_body_bytes", "the largest request"),
-        ("drain_seconds", "how long replies may go on after SIGTERM"),
-    ]:
-        described = f"{summary} (default: {getattr(Settings, name)})"
+    add(
+        "--embed-token-ids",
+        action="store_true",
+        help="let /v1/embeddings take token ids; only for clients that use this model's tokenizer",
+    )
+    for name, summary in LIMITS.items():
+        described = f"{summary} (default: {getattr(Settings, name) or 'no limit'})"
         add("--" + name.replace("_", "-"), type=values.positive, metavar="N", help=described)
     loading.add_model_flags(parser)
     cluster.add_cluster_flags(parser)

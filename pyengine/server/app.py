@@ -1,7 +1,9 @@
 """The routes, and running them on uvicorn."""
 
+import logging
 import signal
 import socket
+from functools import partial
 
 import uvicorn
 from starlette.applications import Starlette
@@ -14,13 +16,18 @@ from starlette.types import ASGIApp
 
 import pyengine
 from pyengine.server import chat, completions, embeddings, responses
+from pyengine.server.connections import ACCEPTED_AT_ONCE, Connection, Connections, Server
 from pyengine.server.errors import ApiError, as_api_error
 from pyengine.server.exchange import Endpoint
 from pyengine.server.guard import Guard
+from pyengine.server.logs import OnceEach
 from pyengine.server.page import chat_page
 from pyengine.server.response_input import ResponseBody
 from pyengine.server.service import Service
 from pyengine.server.settings import Settings
+
+# uvicorn warns of every request that is not HTTP, or that offers an upgrade.
+logging.getLogger("uvicorn.error").addFilter(OnceEach())
 
 
 def create_app(model: pyengine.Model, settings: Settings) -> ASGIApp:
@@ -47,6 +54,7 @@ def _readings(service: Service) -> list[Route]:
         return chat_page()
 
     async def health(request: Request) -> Response:
+        service.check_model()
         return JSONResponse({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
@@ -92,6 +100,8 @@ def listen(settings: Settings) -> socket.socket:
 def create_server(model: pyengine.Model, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(model, settings),
+        http=partial(Connection, Connections(settings)),  # type: ignore[arg-type]
+        backlog=ACCEPTED_AT_ONCE,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -99,7 +109,7 @@ def create_server(model: pyengine.Model, settings: Settings) -> uvicorn.Server:
         proxy_headers=False,
         timeout_graceful_shutdown=settings.drain_seconds,
     )
-    return uvicorn.Server(config)
+    return Server(config)
 
 
 def serve(model: pyengine.Model, settings: Settings, listener: socket.socket) -> None:

@@ -1,11 +1,14 @@
-"""What the request bodies share. A field that is not declared, or not an option, is refused."""
+"""What the request bodies share. Fields that a body does not declare go through `fields.py`."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 import pyengine
 from pyengine.server.errors import ApiError, Json
+from pyengine.server.fields import translate
+
+MAX_ITEMS = 2048  # the choices of one completion, or the inputs of one embedding request
 
 T = TypeVar("T")
 # Describing every fault of a long list would hold up the server for many seconds.
@@ -13,7 +16,9 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    """Clients send earlier output back whole, with ids and statuses that mean nothing here."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
 
     @model_validator(mode="before")
     @classmethod
@@ -23,85 +28,32 @@ class Shape(BaseModel):
         return given
 
 
-class Body(Shape):
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
     model: str | None = None
-    user: str | None = None  # a label for the client's own use
 
-
-class StreamOptions(Shape):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        return cls.model_validate(translate(given, cls.model_fields))
 
 
 class GenerationBody(Body):
-    """Beside its declared fields, it takes every generation option under its own name."""
-
-    model_config = ConfigDict(extra="allow")
-
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] = Field(default_factory=dict)
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None  # the longest cached prefix is found without it
 
-    def options(self, defaults: Json, **translated: tuple[str, object]) -> Json:
-        """The defaults, the options in the body, and those that its fields stand for.
-
-        `translated` gives a field and a value for each option. None turns a default off.
-        """
-        given = dict(self.model_extra or {})
-        for name, value in given.items():
-            _check(name, value, name)
-        for name, (field, value) in translated.items():
-            if value is not None:
-                _check(name, value, field)
-                if given.setdefault(name, value) != value:
-                    raise ApiError(400, f"{field} contradicts {name}", field)
-            elif field in self.model_fields_set:
-                given.setdefault(name, None)
-        # A default must not make a sound request fail for a conflict.
+    def options(self, defaults: Json) -> Json:
+        """The request's generation options, over the server's defaults."""
+        given = self._given_options()
         if given.get("schema") is not None:
-            defaults = defaults | {"stop": None, "ignore_eos": None}
-        elif given.get("tools"):
-            defaults = defaults | {"ignore_eos": None}
+            # Agents send their stop strings with every request, but a schema decides where to end.
+            return defaults | {"ignore_eos": None} | given | {"stop": None}
+        if given.get("tools"):
+            return defaults | {"ignore_eos": None} | given
         return defaults | given
 
-    def with_effort(self, options: Json, effort: Literal["none"] | None) -> Json:
-        """Chat templates know no degrees of reasoning effort, only on and off."""
-        if effort is None:
-            return options
-        if (self.model_extra or {}).get("template_args", {}).get("enable_thinking"):
-            raise ApiError(400, "enable_thinking contradicts the reasoning effort", "template_args")
-        variables = options.get("template_args", {}) | {"enable_thinking": False}
-        return options | {"template_args": variables}
-
-
-def _check(name: str, value: object, field: str) -> None:
-    if name not in pyengine.OPTIONS:
-        raise ApiError(400, f"{field}: this parameter is not supported", field)
-    try:
-        pyengine.OPTIONS[name].check(value)
-    except (TypeError, ValueError, OverflowError):
-        raise ApiError(400, f"{field} must be {pyengine.OPTIONS[name].accepts}", field) from None
-
-
-class NamedSchema(Shape):
-    """A schema is always enforced, so `strict` changes nothing."""
-
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-    definition: Json | None = Field(default=None, alias="schema")
-
-
-def schema_of(kind: str, named: NamedSchema | None) -> Json | None:
-    """The `schema` option for one of OpenAI's output formats."""
-    definition = named.definition if named else None
-    if (kind == "json_schema") != (definition is not None):
-        raise ApiError(400, "the format 'json_schema' needs a schema, and no other takes one")
-    return {"type": "object"} if kind == "json_object" else definition
+    def _given_options(self) -> Json:
+        extras = self.model_extra or {}
+        return {name: value for name, value in extras.items() if name in pyengine.OPTIONS}
 
 
 Prompts = str | Many[int] | Many[str] | Many[Many[int]]

@@ -1,83 +1,110 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
-from itertools import count, product
-from typing import Literal
+from functools import cached_property
 
 from pydantic import Field
 
 import pyengine
 from pyengine.server import choices
-from pyengine.server.bodies import Many, NamedSchema, Shape, schema_of
-from pyengine.server.errors import ApiError, Json
+from pyengine.server.bodies import Many
+from pyengine.server.conversations import ConversationBody, with_media_named
+from pyengine.server.errors import Json
 from pyengine.server.exchange import Exchange
-
-# Other fields of a message go to the template, but none reads these, and they hold what was said.
-_UNREAD_FIELDS = ("audio", "function_call", "refusal")
+from pyengine.server.tools import Call, Toolbox
 
 
-class ResponseFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-
-class ChatBody(choices.ChoicesBody):
+class ChatBody(ConversationBody, choices.ChoicesBody):
     messages: Many[Json] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=0)
-    response_format: ResponseFormat = ResponseFormat()
-    logprobs: bool = False
-    top_logprobs: int = 0
-    reasoning_effort: Literal["none"] | None = None
-    modalities: Many[Literal["text"]] | None = None
+    # The older form of tools, which allows one call and has no ids.
+    functions: Many[Json] | None = None
+    function_call: str | Json | None = None
 
-    def chat_options(self, defaults: Json) -> Json:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        form = self.response_format
-        options = self.options(
-            defaults,
-            max_tokens=("max_completion_tokens", self.max_completion_tokens),
-            schema=("response_format", schema_of(form.type, form.json_schema)),
-            logprobs=("top_logprobs", self.top_logprobs) if self.logprobs else ("logprobs", None),
-        )
-        return self.with_effort(options, self.reasoning_effort)
+    @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions) and not self.tools
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        if not self.uses_functions:
+            return Toolbox(self.tools, self.tool_choice or self.function_call)
+        toolbox = Toolbox(self.functions, self.function_call)
+        toolbox.options["parallel_tool_calls"] = False
+        return toolbox
 
 
 async def answer(exchange: Exchange, body: ChatBody) -> None:
-    for (index, message), name in product(enumerate(body.messages), _UNREAD_FIELDS):
-        if message.get(name):
-            raise ApiError(400, f"messages.{index}.{name}: this field is not supported", "messages")
-    options = body.chat_options(exchange.service.chat_defaults)
-    begin = exchange.service.model.chat_stream
-    streams = await exchange.start(begin, [body.messages], options, body.n)
-    if body.stream:
-        head = choices.envelope(exchange, "chatcmpl-", "chat.completion.chunk")
-        await choices.send_streamed(exchange, body, head, streams, partial(_pieces, exchange))
-    else:
-        head = choices.envelope(exchange, "chatcmpl-", "chat.completion")
-        await choices.send_whole(exchange, body, head, streams, _choice)
+    service = exchange.service
+    options = body.options(service.chat_defaults)
+    form = _ChatForm(exchange, body)
+    messages = list(map(_message, body.messages))
+    await choices.answer(exchange, body, form, [messages], options)
 
 
-def _choice(index: int, reply: pyengine.Reply) -> Json:
-    content = None if reply.tool_calls and not reply.text else reply.text
-    message = reply.message | {"content": content, "refusal": None}
-    return {"message": message, "logprobs": _logprobs(reply.logprobs)}
+class _ChatForm(choices.Form):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, exchange: Exchange, body: ChatBody) -> None:
+        self.begin = exchange.service.model.chat_stream
+        self._exchange = exchange
+        self._body = body
+
+    async def whole(self, index: int, reply: pyengine.Reply) -> Json:
+        content = None if reply.tool_calls and not reply.text else reply.text
+        message = {"role": "assistant", "content": content, "refusal": None}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        return {
+            "message": message | self._calls(reply),
+            "logprobs": _logprobs(reply.logprobs),
+            "finish_reason": self._finish_reason(reply),
+        }
+
+    async def pieces(self, index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
+        yield {"delta": {"role": "assistant", "content": ""}}
+        async for delta in self._exchange.deltas(stream):
+            parts = {"reasoning_content": delta.reasoning, "content": delta.text}
+            news = {name: part for name, part in parts.items() if part}
+            if news or delta.logprobs:
+                yield {"delta": news, "logprobs": _logprobs(delta.logprobs or None)}
+        # A client may run a call as soon as it comes, so calls wait for the reply's check.
+        reply = await stream
+        calls = self._calls(reply)
+        for position, call in enumerate(calls.pop("tool_calls", ())):
+            yield {"delta": {"tool_calls": [{"index": position, **call}]}}
+        if calls:
+            yield {"delta": calls}
+        yield {"delta": {}, "finish_reason": self._finish_reason(reply)}
+
+    def _calls(self, reply: pyengine.Reply) -> Json:
+        calls = [_call(self._body.toolbox.call(call)) for call in reply.tool_calls]
+        if not calls:
+            return {}
+        if self._body.uses_functions:
+            return {"function_call": calls[0]["function"]}
+        return {"tool_calls": calls}
+
+    def _finish_reason(self, reply: pyengine.Reply) -> str:
+        if reply.finish_reason == "tool_calls" and self._body.uses_functions:
+            return "function_call"
+        return reply.finish_reason
 
 
-async def _pieces(exchange: Exchange, index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
-    yield {"delta": {"role": "assistant", "content": ""}}
-    positions = count()
-    async for delta in exchange.deltas(stream):
-        calls = [{"index": next(positions), **call.as_dict()} for call in delta.tool_calls]
-        parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
-        news = {name: part for name, part in parts.items() if part}
-        if news or delta.logprobs:
-            yield {"delta": news, "logprobs": _logprobs(delta.logprobs or None)}
-    yield {"delta": {}, "finish_reason": (await stream).finish_reason}
+def _call(call: Call) -> Json:
+    if call.custom:
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": call.text}}
+    return call.for_history()
 
 
 def _logprobs(logprobs: Sequence[pyengine.Logprob] | None) -> Json | None:
-    if logprobs is None:
-        return None
-    return {"content": choices.logprob_entries(logprobs), "refusal": None}
+    return None if logprobs is None else {"content": logprobs, "refusal": None}
+
+
+def _message(given: Json) -> Json:
+    if given.get("role") == "tool":
+        return given | {"content": with_media_named(given.get("content"))}
+    if isinstance(reasoning := given.get("reasoning"), str):  # vLLM's and Ollama's spelling
+        return given | {"reasoning_content": given.get("reasoning_content") or reasoning}
+    return given

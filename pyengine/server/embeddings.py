@@ -1,66 +1,56 @@
 """POST /v1/embeddings"""
 
-import asyncio
 import base64
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-import pyengine
-from pyengine.server.bodies import Body, Prompts, each_prompt
-from pyengine.server.errors import ApiError
+from pydantic import Field
+
+from pyengine.server.bodies import MAX_ITEMS, Body, Prompts, each_prompt
+from pyengine.server.encoding import SpooledList
+from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
 
-MAX_INPUTS = 2048
-_BATCH = 16  # a client that leaves is noticed between batches
+_NO_TOKEN_IDS = (
+    "input holds token ids, which stand for other words here if they were made for OpenAI's "
+    "models. Send text: in LangChain, OpenAIEmbeddings(check_embedding_ctx_length=False). "
+    "If the ids are this model's, start the server with --embed-token-ids"
+)
 
 
 class EmbeddingBody(Body):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
+    dimensions: int | None = Field(None, ge=1)
     pooling: Literal["mean", "last"] | None = None
+    add_special_tokens: Literal[True] = True
 
 
 async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
-    service, inputs = exchange.service, each_prompt(body.input, "input")
-    if len(inputs) > MAX_INPUTS:
-        raise ApiError(400, f"there are {len(inputs)} inputs; the limit is {MAX_INPUTS}", "input")
+    service = exchange.service
+    inputs = each_prompt(body.input, "input")
+    if len(inputs) > MAX_ITEMS:
+        raise ApiError(400, f"there are {len(inputs)} inputs; the limit is {MAX_ITEMS}", "input")
+    if not isinstance(inputs[0], str) and not service.settings.embed_token_ids:
+        raise ApiError(400, _NO_TOKEN_IDS, "input")
     for index, text in enumerate(inputs):
         if not text:
             raise ApiError(400, f"input.{index} is empty, so there is nothing to embed", "input")
-    if body.dimensions not in (None, width := service.model.info.width):
-        raise ApiError(400, f"this model's embeddings have {width} dimensions", "dimensions")
     exchange.held.enter_context(service.places(1))
-    vectors, tokens = [], 0
-    for start in range(0, len(inputs), _BATCH):
-        async with service.embedding_turns:
-            more, count = await asyncio.to_thread(_embed, service.model, inputs, start, body)
-        vectors += more
-        tokens += count
-    await exchange.send_json(
-        {
-            "object": "list",
-            "model": service.name,
-            "data": [
-                {"object": "embedding", "index": index, "embedding": vector}
-                for index, vector in enumerate(vectors)
-            ],
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+    job = service.model.embed_job(inputs, pooling=body.pooling, dimensions=body.dimensions)
+    vectors = await job
+    data = exchange.held.enter_context(SpooledList())
+    await data.extend(_items(vectors, body.encoding_format))
+    usage = {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
+    await exchange.send_list(
+        {"object": "list", "model": service.name, "usage": usage}, "data", data
     )
 
 
-def _embed(
-    model: pyengine.Model, inputs: list[Any], start: int, body: EmbeddingBody
-) -> tuple[list[object], int]:
-    """One batch's vectors as they are sent, and how many tokens they stand for."""
-    batch, context = inputs[start : start + _BATCH], model.info.context_length
-    ids = [model.tokenize(x, parse_special=False) if isinstance(x, str) else x for x in batch]
-    for index, length in enumerate(map(len, ids), start):
-        if length > context:
-            raise pyengine.ContextOverflowError(
-                f"input.{index} has {length} tokens; the context holds {context}. Shorten it."
-            )
-    rows, tokens = model.embed(ids, pooling=body.pooling), sum(map(len, ids))
-    if body.encoding_format == "base64":
-        return [base64.b64encode(row.tobytes()).decode() for row in rows], tokens
-    return rows.tolist(), tokens
+def _items(vectors: Iterable[Any], encoding: str) -> Iterator[Json]:
+    for index, vector in enumerate(vectors):
+        if encoding == "base64":
+            embedding = base64.b64encode(vector.tobytes()).decode()
+        else:
+            embedding = vector.tolist()
+        yield {"object": "embedding", "index": index, "embedding": embedding}

@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-_UNION_MEMBER = re.compile(r"str|.*\[.*")  # pydantic puts the names of types in an error's path
+_UNION_MEMBER = re.compile(
+    r"str|dict|.*\[.*"
+)  # pydantic puts the names of types in an error's path
 
 
 @dataclass
@@ -51,6 +53,8 @@ def as_api_error(error: Exception) -> ApiError:
             return _invalid_body(error)
         case pyengine.ContextOverflowError():
             return ApiError(400, str(error), code="context_length_exceeded")
+        case pyengine.InvalidReplyError():
+            return ApiError(422, str(error), code="invalid_reply")
         case ValueError() | TypeError() | pyengine.UnsupportedModelError():
             return ApiError(400, str(error))
         case MemoryError():
@@ -65,9 +69,7 @@ def _invalid_body(error: ValidationError) -> ApiError:
     path = [str(part) for part in problem["loc"]]
     path[1:] = [part for part in path[1:] if not _UNION_MEMBER.fullmatch(part)]
     message = problem["msg"]
-    if problem["type"] == "extra_forbidden":
-        message = "this parameter is not supported"
-    elif problem["type"] == "literal_error":
+    if problem["type"] == "literal_error":
         message += f", not {problem['input']!r:.60}"
     return ApiError(400, f"{'.'.join(path) or 'body'}: {message}", path[0] if path else None)
 

@@ -1,22 +1,24 @@
 """The life of one POST: its bounded body, its replies, its answer, and its client's leaving."""
 
 import asyncio
-import json
+import hashlib
 import logging
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import count, product
-from typing import Generic, TypeVar
+from itertools import count
+from typing import Any, Generic, TypeVar
 
+from pydantic import TypeAdapter
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 import pyengine
 from pyengine.server.bodies import Body
-from pyengine.server.errors import ApiError, Json, as_api_error
+from pyengine.server.encoding import SpooledList, encoded
+from pyengine.server.errors import ApiError, Json
+from pyengine.server.fields import CACHE_LABELS
 from pyengine.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,9 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+# Clients that differ in any of these never share cached prompts, even if the server needs no key.
+_CALLER_HEADERS = ("authorization", "api-key", "x-api-key", "openai-organization", "openai-project")
+_JSON_OBJECT = TypeAdapter(Json)
 
 
 class Exchange:
@@ -41,49 +46,53 @@ class Exchange:
         self.service = service
         self.held = ExitStack()
         self.status = CLIENT_LEFT
+        self.given: Json = {}  # the body, as the client wrote it
+        self.last_event: Callable[[ApiError], Awaitable[None]] | None = None  # of a failed stream
         self._request = request
         self._send = send
+        self._started = False
         self._streaming = False
         self._numbers = count()
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self.held.callback(self._cancel_tasks)
 
-    async def read(self) -> bytearray:
+    async def read(self) -> None:
         limit = self.service.settings.max_body_bytes
         too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes")
         if int(self._request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
-        async for chunk in self._request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-        return body
+        with self.service.upload() as count_bytes:
+            async for chunk in self._request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                count_bytes(len(body))
+        self._request.state.connection.on_request_complete()
+        self.given = _JSON_OBJECT.validate_json(body.removeprefix(BOM_UTF8))
 
     def spawn(self, work: Awaitable[T]) -> asyncio.Future[T]:
         task = asyncio.ensure_future(work)
-        self.held.callback(task.cancel)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
         return task
 
     async def unless_client_leaves(self, work: Awaitable[None]) -> None:
-        working, leaving = self.spawn(work), self.spawn(self._disconnection())
+        working = self.spawn(work)
+        leaving = self.spawn(self._disconnection())
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             working.result()
 
     async def start(
-        self,
-        begin: Callable[..., pyengine.Stream],
-        prompts: Sequence[object],
-        options: Json,
-        copies: int = 1,
-    ) -> list[pyengine.Stream]:
-        """Start `copies` replies to each prompt, tokenizing off the event loop."""
-        self.held.enter_context(self.service.places(len(prompts) * copies))
-        streams, seed = [], options.get("seed")
-        for prompt, copy in product(prompts, range(copies)):
-            seeded = options | {"seed": seed + copy} if copy and seed is not None else options
-            stream = await asyncio.to_thread(begin, prompt, **seeded)
-            streams.append(self.held.enter_context(stream))
-        return streams
+        self, begin: Callable[..., pyengine.Stream], prompt: object, options: Json
+    ) -> pyengine.Stream:
+        """Start a reply within the server's bounds, tokenizing off the event loop."""
+        options = options | {"cache_scope": self._cache_scope()}
+        if most := self.service.settings.max_reply_tokens:
+            asked = options.get("max_tokens")
+            options["max_tokens"] = most if asked is None else min(asked, most)
+        return await asyncio.to_thread(begin, prompt, **options)
 
     async def deltas(self, stream: pyengine.Stream) -> AsyncIterator[pyengine.Delta]:
         """A fast reply's deltas, merged into fewer. Neither its start nor its end is held up."""
@@ -98,11 +107,22 @@ class Exchange:
         return reply
 
     async def send_json(self, content: Json) -> None:
-        self.status = 200
-        await self._respond(JSONResponse(content))
+        body = await asyncio.to_thread(encoded, content)
+        await self._start_json(len(body))
+        await self._write(body, more=False)
+
+    async def send_list(self, head: Json, name: str, items: SpooledList) -> None:
+        """Send the object `head`, with `items` as its last member."""
+        closing = b"]}"
+        opening = encoded(head | {name: []}).removesuffix(closing)
+        await self._start_json(len(opening) + items.size + len(closing))
+        await self._write(opening)
+        for block in items.blocks():
+            await self._write(block)
+        await self._write(closing, more=False)
 
     async def send_event(self, content: Json, label: str = "") -> None:
-        await self._stream(f"{label}data: {json.dumps(content, separators=(',', ':'))}\n\n")
+        await self._stream(b"%sdata: %s\n\n" % (label.encode(), encoded(content)))
 
     async def send_named_event(self, name: str, fields: Json) -> None:
         content = fields | {"type": name, "sequence_number": next(self._numbers)}
@@ -110,30 +130,54 @@ class Exchange:
 
     async def end_events(self, marker: str | None = None) -> None:
         self.status = 200
-        await self._stream(f"data: {marker}\n\n" if marker else "", more=False)
+        await self._stream(f"data: {marker}\n\n".encode() if marker else b"", more=False)
 
     async def fail(self, error: ApiError) -> None:
         if self._streaming:
             # The event's schema has the details at its top, but clients raise only on "error".
             await self.send_named_event("error", error.details() | {"error": error.details()})
+            if self.last_event:
+                await self.last_event(error)
             await self.end_events()
-        else:
-            await self._respond(error.response())
+        elif not self._started:
+            await error.response()(self._request.scope, self._request.receive, self._send)
         self.status = error.status
+
+    def _cache_scope(self) -> str:
+        headers = [self._request.headers.get(name) for name in _CALLER_HEADERS]
+        labels = [self.given.get(name) for name in CACHE_LABELS]
+        return hashlib.sha256(encoded(headers + labels)).hexdigest()
+
+    def _forget(self, task: asyncio.Future[Any]) -> None:
+        """Drop a task with its result. Its failure is not logged: the request reports the first."""
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     async def _disconnection(self) -> None:
         await self._request.receive()  # with the body read, no other message can come
 
-    async def _respond(self, response: Response) -> None:
-        await response(self._request.scope, self._request.receive, self._send)
+    async def _start_json(self, size: int) -> None:
+        self.status = 200
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size)]
+        await self._start(headers)
 
-    async def _stream(self, text: str, more: bool = True) -> None:
+    async def _stream(self, events: bytes, more: bool = True) -> None:
         if not self._streaming:
             self._streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
-            )
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            await self._start(_EVENT_HEADERS)
+        await self._write(events, more)
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._started = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 @dataclass
@@ -148,9 +192,9 @@ class Endpoint(Generic[B]):
         exchange = Exchange(self.service, Request(scope, receive), send)
         try:
             with exchange.held:
-                body = self.shape.model_validate_json(
-                    (await exchange.read()).removeprefix(BOM_UTF8)
-                )
+                await exchange.read()
+                self.service.check_model()
+                body = self.shape.read(exchange.given)
                 if body.model is not None:
                     self.service.card(body.model)
                 await exchange.unless_client_leaves(self.answer(exchange, body))
@@ -159,6 +203,6 @@ class Endpoint(Generic[B]):
         except asyncio.CancelledError:  # how uvicorn ends what is left when draining times out
             await exchange.fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
-            await exchange.fail(as_api_error(error))
+            await exchange.fail(self.service.as_api_error(error))
         self.service.metrics.count_request(scope["path"], exchange.status)
         log.info("POST %s %d", scope["path"], exchange.status)

@@ -1,165 +1,131 @@
-"""The body of a request to /v1/responses, restated as chat messages and options."""
+"""The body of a request to /v1/responses, restated as chat messages."""
 
-from typing import Annotated, Literal, Self
+import json
+from functools import cached_property
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from pyengine.server.bodies import GenerationBody, Many, NamedSchema, Shape, schema_of
+from pyengine.server.bodies import Many, Shape
+from pyengine.server.conversations import ConversationBody, with_media_named
 from pyengine.server.errors import Json
+from pyengine.server.tools import Call, Toolbox
+
+_ITEM_LABELS = ("type", "id", "call_id", "status")
 
 
-class Echoed(Shape):
-    """Clients send earlier output back whole, with ids and statuses that mean nothing here."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class TextPart(Echoed):
-    type: Literal["input_text", "output_text", "reasoning_text"]
-    text: str
+class TextPart(Shape):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class Message(Echoed):
+class Message(Shape):
     type: Literal["message"]
     role: str
-    content: str | Many[TextPart]
+    content: str | Many[TextPart] = ""
 
 
-class Reasoning(Echoed):
+class Reasoning(Shape):
+    """Another provider's `encrypted_content` cannot be read, but its summary can."""
+
     type: Literal["reasoning"]
     content: Many[TextPart] = Field(default_factory=list)
-    encrypted_content: Literal[""] = ""
+    summary: Many[TextPart] = Field(default_factory=list)
 
 
-class FunctionCall(Echoed):
-    type: Literal["function_call"]
+class ToolCall(Shape):
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
-    arguments: str
-    namespace: Literal[""] = ""
+    arguments: str = Field(validation_alias=AliasChoices("arguments", "input"))
+    namespace: str | None = None
 
 
-class FunctionOutput(Echoed):
-    type: Literal["function_call_output"]
+class ToolOutput(Shape):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | Many[TextPart]
+    output: Annotated[str | Many[TextPart], BeforeValidator(with_media_named)] = ""
 
 
-class NamedFunction(Shape):
-    type: Literal["function"]
-    name: str
-
-    def for_chat(self) -> Json:
-        return {
-            "type": "function",
-            "function": self.model_dump(exclude={"type"}, exclude_none=True),
-        }
+class AdditionalTools(Shape):
+    type: Literal["additional_tools"]
+    tools: Many[Json]
 
 
-class Tool(NamedFunction):
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Format(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-
-    @model_validator(mode="after")
-    def _name_the_schema(self) -> Self:
-        """A response repeats its format, and clients expect a name there."""
-        if self.definition is not None:
-            self.name = self.name or "response"
-        return self
-
-
-class TextSettings(Shape):
-    format: Format = Format()
-
-
-class ReasoningSettings(Shape):
-    effort: Literal["none"] | None = None
-
-
-def _message_by_default(item: object) -> object:
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+def _in_a_known_form(item: object) -> object:
+    """A history that began with another provider may hold the work of its built-in tools."""
+    if not isinstance(item, dict):
+        return item
+    kind = str(item.get("type") or "message")
+    if kind.startswith(("function_", "custom_tool_")) or not kind.endswith(("_call", "_output")):
+        return item | {"type": kind}
+    details = {name: value for name, value in item.items() if name not in _ITEM_LABELS}
+    text = json.dumps(details, ensure_ascii=False)
+    call_id = item.get("call_id")
+    if call_id is None:  # the provider ran the tool, so no output will follow
+        return {"type": "message", "role": "assistant", "content": f"[{kind}: {text}]"}
+    if kind.endswith("_output"):
+        return {"type": "function_call_output", "call_id": call_id, "output": text}
+    name = kind.removesuffix("_call")
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": text}
 
 
 Item = Annotated[
-    Message | Reasoning | FunctionCall | FunctionOutput,
+    Message | Reasoning | ToolCall | ToolOutput | AdditionalTools,
     Field(discriminator="type"),
-    BeforeValidator(_message_by_default),
+    BeforeValidator(_in_a_known_form),
 ]
 
 
-class ResponseBody(GenerationBody):
+class ResponseBody(ConversationBody):
     input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=0)
-    text: TextSettings = TextSettings()
-    reasoning: ReasoningSettings = ReasoningSettings()
-    tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedFunction | None = None
-    truncation: Literal["auto", "disabled"] | None = None
-    top_logprobs: int | None = None
-    # Reasoning comes back as plain text, which a client can return as it would the encrypted form.
-    include: Many[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
-        default_factory=list
-    )
-    background: Literal[False] = False
 
-    def chat_options(self, defaults: Json) -> Json:
-        wants_logprobs = "message.output_text.logprobs" in self.include
-        alternatives = (self.top_logprobs or 0) if wants_logprobs else self.top_logprobs
-        choice = self.tool_choice
-        named = choice.for_chat() if isinstance(choice, NamedFunction) else choice
-        overflow = {"auto": "trim", "disabled": "error", None: None}[self.truncation]
-        options = self.options(
-            defaults,
-            max_tokens=("max_output_tokens", self.max_output_tokens),
-            schema=("text", schema_of(self.text.format.type, self.text.format)),
-            tools=("tools", [tool.for_chat() for tool in self.tools] or None),
-            tool_choice=("tool_choice", named),
-            overflow=("truncation", overflow),
-            logprobs=("top_logprobs", alternatives),
-        )
-        return self.with_effort(options, self.reasoning.effort)
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        items = [item for item in self._items() if isinstance(item, AdditionalTools)]
+        added = [tool for item in items for tool in item.tools]
+        return Toolbox((self.tools or []) + added if added else self.tools, self.tool_choice)
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
-        if isinstance(self.input, str):
-            messages.append({"role": "user", "content": self.input})
-        else:
-            for item in self.input:
-                _add(messages, item)
+        for item in self._items():
+            _add(messages, item)
         if not self.instructions:
             return messages
-        first, *rest = messages
-        if first["role"] in ("system", "developer"):  # many templates have room for only one
+        if messages and messages[0]["role"] in ("system", "developer"):
+            first, *rest = messages
             return [first | {"content": f"{self.instructions}\n\n{first['content']}"}, *rest]
         return [{"role": "system", "content": self.instructions}, *messages]
+
+    def _items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Message(type="message", role="user", content=self.input)]
+        return self.input
 
 
 def _add(messages: list[Json], item: Item) -> None:
     """Reasoning, text and calls are separate items here, but one assistant message in a chat."""
     match item:
         case Reasoning():
-            messages.append(
-                {"role": "assistant", "content": "", "reasoning_content": _text(item.content)}
-            )
-        case Message(role="assistant") if (
-            _ends_with_assistant(messages) and not messages[-1]["content"]
+            if reasoning := _text(item.content or item.summary):
+                messages.append(
+                    {"role": "assistant", "content": "", "reasoning_content": reasoning}
+                )
+        case Message(role="assistant") if _ends_with_assistant(messages) and (
+            not messages[-1]["content"] or "tool_calls" in messages[-1]
         ):
-            messages[-1]["content"] = _text(item.content)
+            texts = [messages[-1]["content"], _text(item.content)]
+            messages[-1]["content"] = "\n\n".join(filter(None, texts))
         case Message():
             messages.append({"role": item.role, "content": _text(item.content)})
-        case FunctionCall():
+        case ToolCall():
             if not _ends_with_assistant(messages):
                 messages.append({"role": "assistant", "content": ""})
-            function = {"name": item.name, "arguments": item.arguments}
-            call = {"id": item.call_id, "type": "function", "function": function}
-            messages[-1].setdefault("tool_calls", []).append(call)
-        case FunctionOutput():
+            custom = item.type == "custom_tool_call"
+            call = Call(item.call_id, item.name, item.arguments, item.namespace, custom)
+            messages[-1].setdefault("tool_calls", []).append(call.for_history())
+        case ToolOutput():
             content = _text(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
 

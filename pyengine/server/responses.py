@@ -3,30 +3,39 @@
 import time
 
 import pyengine
-from pyengine.server.choices import logprob_entries, new_id
-from pyengine.server.errors import Json
+from pyengine.server.choices import new_id
+from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
 from pyengine.server.response_input import ResponseBody
+from pyengine.server.tools import Call
 
-_REPEATED = {
-    "background", "instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning",
-    "safety_identifier", "store", "text", "tool_choice", "tools", "top_logprobs", "truncation",
-    "user",
-}  # fmt: skip
+_REPEATED = (
+    "instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning",
+    "safety_identifier", "text", "tool_choice", "tools", "top_logprobs", "truncation", "user",
+)  # fmt: skip
 
 
 async def answer(exchange: Exchange, body: ResponseBody) -> None:
     service = exchange.service
-    options = body.chat_options(service.chat_defaults)
-    [stream] = await exchange.start(service.model.chat_stream, [body.messages()], options)
+    options = body.options(service.chat_defaults)
+    exchange.held.enter_context(service.places(1))
+    stream = await exchange.start(service.model.chat_stream, body.messages(), options)
+    exchange.held.enter_context(stream)
     output = _Output(exchange, body.stream)
-    response = _new_response(service.name, body, options)
+    response = _new_response(service.name, exchange.given, options)
+
+    async def announce_failure(error: ApiError) -> None:
+        """Codex passes over the event "error", and reports only this one."""
+        details = {"code": "server_error", "message": error.message}
+        await output.announce("failed", response=response | {"status": "failed", "error": details})
+
+    exchange.last_event = announce_failure
     await output.announce("created", response=response)
     await output.announce("in_progress", response=response)
 
-    logprobs: list[Json] = []  # those of tokens whose text is still to come
+    logprobs: list[pyengine.Logprob] = []  # those of tokens whose text is still to come
     async for delta in exchange.deltas(stream):
-        logprobs += logprob_entries(delta.logprobs)
+        logprobs += delta.logprobs
         if delta.reasoning:
             await output.write("reasoning_text", delta.reasoning, [])
         if delta.text:
@@ -38,7 +47,7 @@ async def answer(exchange: Exchange, body: ResponseBody) -> None:
         await output.write("output_text", "", logprobs)
     await output.end_text(status)
     for call in reply.tool_calls:
-        await output.call(call)
+        await output.call(body.toolbox.call(call))
 
     response |= {"status": status, "output": output.items, "usage": _usage(reply)}
     if status == "incomplete":
@@ -47,7 +56,12 @@ async def answer(exchange: Exchange, body: ResponseBody) -> None:
     await (exchange.end_events() if body.stream else exchange.send_json(response))
 
 
-def _new_response(model: str, body: ResponseBody, options: Json) -> Json:
+def _new_response(model: str, given: Json, options: Json) -> Json:
+    repeated = {name: given[name] for name in _REPEATED if given.get(name) is not None}
+    match repeated:
+        case {"text": {"format": {"type": "json_schema"} as form} as text}:
+            # Clients expect a name there, though they need not send one.
+            repeated["text"] = text | {"format": form | {"name": form.get("name") or "response"}}
     return {
         "id": new_id("resp_"),
         "object": "response",
@@ -59,9 +73,13 @@ def _new_response(model: str, body: ResponseBody, options: Json) -> Json:
         "incomplete_details": None,
         "parallel_tool_calls": options.get("parallel_tool_calls", True),
         "tool_choice": "auto",
+        "tools": [],
+        "text": {"format": {"type": "text"}},
+        "background": False,
+        "store": False,
         "temperature": options.get("temperature"),
         "top_p": options.get("top_p"),
-        **body.model_dump(include=_REPEATED, exclude_none=True, by_alias=True),
+        **repeated,
     }
 
 
@@ -89,7 +107,7 @@ class _Output:
         if self._streaming:
             await self._exchange.send_named_event(f"response.{event}", fields)
 
-    async def write(self, kind: str, text: str, logprobs: list[Json]) -> None:
+    async def write(self, kind: str, text: str, logprobs: list[pyengine.Logprob]) -> None:
         part = self._part
         if part is None or part["type"] != kind:
             await self.end_text("completed")
@@ -100,23 +118,24 @@ class _Output:
         await self._announce_text(f"{kind}.delta", delta=text, logprobs=logprobs)
 
     async def end_text(self, status: str) -> None:
-        part, self._part = self._part, None
+        part = self._part
+        self._part = None
         if part is not None:
             logprobs = part.get("logprobs", [])
             await self._announce_text(f"{part['type']}.done", text=part["text"], logprobs=logprobs)
             await self._announce_text("content_part.done", part=part)
             await self._end_item(status=status, content=[part])
 
-    async def call(self, call: pyengine.ToolCall) -> None:
-        arguments = call.as_dict()["function"]["arguments"]
-        await self._begin_item(
-            "fc_", "function_call", call_id=call.id, name=call.name, arguments=""
-        )
-        await self._announce_item("function_call_arguments.delta", delta=arguments)
-        await self._announce_item(
-            "function_call_arguments.done", name=call.name, arguments=arguments
-        )
-        await self._end_item(status="completed", arguments=arguments)
+    async def call(self, call: Call) -> None:
+        kind = "custom_tool_call" if call.custom else "function_call"
+        member = "input" if call.custom else "arguments"
+        fields = {"call_id": call.id, "name": call.name, member: ""}
+        if call.namespace:
+            fields["namespace"] = call.namespace
+        await self._begin_item("ctc_" if call.custom else "fc_", kind, **fields)
+        await self._announce_item(f"{kind}_{member}.delta", delta=call.text)
+        await self._announce_item(f"{kind}_{member}.done", name=call.name, **{member: call.text})
+        await self._end_item(status="completed", **{member: call.text})
 
     async def _begin_text(self, kind: str) -> Json:
         part: Json = {"type": kind, "text": ""}

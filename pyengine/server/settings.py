@@ -8,6 +8,14 @@ from dataclasses import dataclass, field
 _NAME_OR_IPV6 = re.compile(r"[\w.-]*|[\da-f]*:[\da-f]*:[\w:.%-]*", re.IGNORECASE)
 _ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://[^/*\s]*")
 
+LIMITS = {
+    "max_queue": "most replies under way or waiting",
+    "max_body_bytes": "the largest request",
+    "max_reply_tokens": "most tokens in a reply, whatever a request asks for",
+    "client_timeout": "seconds in which a client must send its request, or read some of the answer",
+    "drain_seconds": "how long replies may go on after SIGTERM",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -20,15 +28,18 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     max_queue: int = 64
     max_body_bytes: int = 4 * 2**20
+    max_reply_tokens: int | None = None
+    client_timeout: int = 20  # seconds
     drain_seconds: int = 30
+    embed_token_ids: bool = False
     defaults: Mapping[str, object] = field(default_factory=dict)  # for options that a request lacks
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise ValueError(f"the port must be from 0 to 65535, not {self.port}")
-        for name in ("max_queue", "max_body_bytes", "drain_seconds"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        for name in LIMITS:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
         for host in (self.host, *self.allowed_hosts):
             if not _NAME_OR_IPV6.fullmatch(host):
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""A parameter is honoured or refused by name, and no input gives a 500."""
+"""A field that would change the answer is refused by name, and no input gives a 500."""
 
 import json
 
@@ -37,20 +37,20 @@ def said(**fields):
         (CHAT, {"top_p": 1.5}, "top_p"),
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"n": 10**9}, "limit"),
-        (CHAT, {"store": True}, "store"),
-        (CHAT, {"max_completion_tokens": 3}, "max_tokens"),
-        (CHAT, {"top_logprobs": 2}, "logprobs"),
+        (CHAT, {"temprature": 0}, "did you mean temperature"),
+        (CHAT, {"guided_new_thing": "x"}, "guided_new_thing"),
+        (CHAT, {"mirostat": 2}, "mirostat"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"stop": [f"s{number}" for number in range(100_000)]}, "stop must be"),
+        (CHAT, {f"field{number}": 1 for number in range(1000)}, "limit"),
+        (CHAT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "contradicts"),
         (CHAT, {"logprobs": True, "top_logprobs": 200}, "top_logprobs"),
-        (CHAT, {"messages": said(function_call={"name": "f", "arguments": "{}"})}, "function_call"),
         (CHAT, {"messages": said(audio={"id": "audio_1"})}, "audio"),
-        (CHAT, {"messages": said(refusal="No.")}, "refusal"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
-        (CHAT, {"reasoning_effort": "none", "template_args": {"enable_thinking": True}}, "effort"),
+        (CHAT, {"reasoning_effort": "hgih"}, "reasoning_effort"),
         (CHAT, {"logit_bias": {"288": 1}}, "288"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "usr", "content": "hi"}]}, "usr"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "schema"),
-        (CHAT, {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         (CHAT, {"tool_choice": "required"}, "tools"),
         (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "a.png"}}])}, "image"),
         (CHAT, {"chat_template": "template.jinja"}, "chat_template"),
@@ -63,17 +63,18 @@ def said(**fields):
         (TEXT, {"prompt": ["a", "b", None]}, "prompt.2: Input should be a valid string"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
-        (TEXT, {"echo": True, "logprobs": 0}, "echo"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "built-in"),
+        (RESPONSES, {"tools": [{"name": "f"}], "tool_choice": {"type": "shell"}}, "shell"),
+        (RESPONSES, {"prompt": {"id": "pmpt_1"}}, "prompt"),
+        (RESPONSES, {"n": 2}, "one answer"),
         (RESPONSES, {"input": user([{"type": "input_file", "file_url": "a.pdf"}])}, "input_file"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
-        (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "encrypted"),
-        (RESPONSES, {"stream_options": {"continuous_usage_stats": True}}, "continuous"),
-        (EMBEDDINGS, {"dimensions": 8}, "dimensions"),
+        (EMBEDDINGS, {"dimensions": 65}, "dimensions"),
+        (EMBEDDINGS, {"input": [[5, 6]]}, "check_embedding_ctx_length=False"),
+        (EMBEDDINGS, {"input": [5, 6]}, "--embed-token-ids"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "2048"),
-        (EMBEDDINGS, {"temperature": 1}, "temperature"),
     ],
 )
 def test_refusals_name_the_cause(url, path, change, named):
@@ -122,7 +123,8 @@ def test_defaults_that_conflict_with_a_requests_schema_or_tools_yield(model):
         [choice] = fetch(url, CHAT, hello | {"schema": ["yes"]})[1]["choices"]
         assert choice["message"]["content"] == "yes"
         assert fetch(url, CHAT, VALID[CHAT] | {"tools": [{"name": "f"}]})[0] == 200
-        assert fetch(url, CHAT, hello | {"schema": ["yes"], "stop": "e"})[0] == 400
+        [choice] = fetch(url, CHAT, hello | {"schema": ["yes"], "stop": "e"})[1]["choices"]
+        assert choice["message"]["content"] == "yes"
 
 
 def test_instructions_share_one_message_with_a_leading_developer_message():
@@ -131,10 +133,10 @@ def test_instructions_share_one_message_with_a_leading_developer_message():
     assert messages == [{"role": "developer", "content": "A\n\nB"}, *user("hi")]
 
 
-def test_the_input_that_is_too_long_to_embed_is_named(url, model):
-    inputs = [[1]] * 20 + [[1] * (model.info.context_length + 1)]
-    error = fetch(url, EMBEDDINGS, {"input": inputs})[1]["error"]
-    assert error["code"] == "context_length_exceeded" and "input.20 has" in error["message"]
+def test_the_input_that_is_too_long_to_embed_is_named(folder):
+    with pyengine.load(folder, threads=1, context_length=64) as model, serving(model) as url:
+        error = fetch(url, EMBEDDINGS, {"input": ["a"] * 20 + ["long " * 64]})[1]["error"]
+    assert error["code"] == "context_length_exceeded" and "Item 20" in error["message"]
 
 
 def test_no_value_in_any_place_gives_a_500(url):
@@ -163,14 +165,22 @@ def test_no_value_in_any_place_gives_a_500(url):
             RESPONSES,
             VALID[RESPONSES] | {"input": items, "tools": [{"type": "function", **function}]},
         ),
-        (EMBEDDINGS, {"input": [[5, 6]], "dimensions": 64}),
+        (EMBEDDINGS, {"input": ["a"], "dimensions": 64}),
     ]
+    custom = {"type": "custom", "name": "c", "format": {"syntax": "regex", "definition": "a"}}
+    agent = {
+        "tools": [{"type": "namespace", "name": "n", "tools": [custom]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "c"}]},
+        "text": {"format": {"type": "text"}},
+        "logit_bias": [[5, False]],
+    }
+    bodies.append((RESPONSES, VALID[RESPONSES] | agent))
     odd = [None, True, -1, 10**30, 1e400, "", "\0", [], [[]], [None], {}, {"a": []}, {"1": 1e400}]
     for path, body in bodies:
         for place in places(body):
-            for value in odd if "max_" not in place[0] else [-1, ""]:
+            for value in odd if "max_" not in place[0] else [-2, ""]:
                 status, answer = fetch(url, path, replaced(body, place, value))
-                assert status in (200, 400), (path, place, value, answer)
+                assert status in (200, 400, 422), (path, place, value, answer)
 
 
 def places(value, path=()):

@@ -4,13 +4,12 @@ import errno
 import json
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
-from support.frontends import fetch, metric, request, server_process, serving, wait_until
+from support.frontends import fetch, is_idle, metric, request, server_process, serving, wait_until
 
 import pyengine
 from pyengine.runtime import state
@@ -26,20 +25,13 @@ def text_of(response):
     return "".join(json.loads(e.removeprefix("data: "))["choices"][0]["text"] for e in events)
 
 
-def is_idle(model):
-    model.profile()
-    time.sleep(0.05)
-    return not any(phase.seconds for phase in model.profile())
-
-
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_stops_its_work(url, model, stream):
+def test_a_client_that_leaves_stops_its_work(url, stream):
     left = metric(url, "requests_total", path=PATH, status="499")
     with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
         connection.request("POST", PATH, json.dumps(ENDLESS | {"stream": stream, "n": 2}))
-        wait_until(lambda: not is_idle(model))
-        assert metric(url, "queue_size") == 2
-    wait_until(lambda: is_idle(model), seconds=5)
+        wait_until(lambda: metric(url, "queue_size") == 2 and not is_idle())
+    wait_until(is_idle, seconds=5)
     assert metric(url, "queue_size") == 0
     assert metric(url, "requests_total", path=PATH, status="499") == left + 1
 
@@ -61,13 +53,14 @@ def test_a_full_queue_says_when_to_retry(model):
         (PATH, {"prompt": "hi", "max_tokens": 1}, "generate_stream"),
         ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}, "chat_stream"),
         ("/v1/responses", {"input": "hi", "max_tokens": 1}, "chat_stream"),
-        ("/v1/embeddings", {"input": "hi"}, "tokenize"),
     ],
 )
 def test_others_are_answered_while_a_prompt_is_prepared(
     url, model, monkeypatch, path, body, method
 ):
-    begun, allowed, prepare = threading.Event(), threading.Event(), getattr(model, method)
+    begun = threading.Event()
+    allowed = threading.Event()
+    prepare = getattr(model, method)
 
     def slowly(*arguments, **options):
         begun.set()

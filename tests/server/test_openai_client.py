@@ -213,12 +213,15 @@ def test_reasoning_is_kept_apart_from_the_answer(folder):
         assert message.content and not hasattr(message, "reasoning_content")
 
 
-def test_embeddings(client, url, model):
+def test_embeddings(client, model):
     texts = [f"text {number}" for number in range(20)]
     floats = client.embeddings.create(model="tiny", input=texts, encoding_format="float")
     np.testing.assert_array_equal([item.embedding for item in floats.data], model.embed(texts))
     assert floats.usage.prompt_tokens == sum(len(model.tokenize(text)) for text in texts)
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as lenient:  # it asks for base64
+    with (
+        serving(model, embed_token_ids=True) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as lenient,  # it asks for base64
+    ):
         [item] = lenient.embeddings.create(model="tiny", input=model.tokenize(texts[0])).data
     assert item.embedding == floats.data[0].embedding
 

@@ -1,6 +1,5 @@
 """The server against the `openai` package's types: each field sent, and each byte that returns."""
 
-import json
 from typing import get_type_hints
 
 import numpy as np
@@ -9,7 +8,7 @@ from openai import types
 from openai.types import chat, responses
 from openai.types.shared import ErrorObject
 from pydantic import TypeAdapter
-from support.frontends import fetch, request, serving
+from support.frontends import events, fetch, serving
 from support.models import CHATML
 from support.runtime import script
 
@@ -41,6 +40,11 @@ CHUNK = WHOLE | {
     RESPONSES: TypeAdapter(responses.ResponseStreamEvent),
 }
 FUNCTION = {"name": "f", "parameters": {"properties": {"on": {"const": 1}}, "required": ["on"]}}
+SAY = {
+    "type": "custom",
+    "name": "say",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "hi"},
+}
 ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}
 THINKING = CHATML + "{{ '<think>' if enable_thinking is not false else '<think></think>' }}"
 
@@ -51,15 +55,8 @@ def whole(url, path, change):
     return WHOLE[path].validate_python(answer, strict=True)
 
 
-def events(url, path, change):
-    with request(url, path, VALID[path] | change | {"stream": True}) as response:
-        assert response.status == 200
-        lines = response.read().decode().splitlines()
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-
-
 def streamed(url, path, change):
-    chunks = events(url, path, change)
+    chunks = events(url, path, VALID[path] | change)
     for chunk in chunks if path == TEXT else ():
         # The client's type demands a finish reason of every chunk, though only the last has one.
         for choice in chunk["choices"]:
@@ -71,9 +68,11 @@ def streamed(url, path, change):
 def test_no_parameter_is_passed_over(url, path):
     """A value that fits no parameter can be accepted only by not being read."""
     for name in get_type_hints(PARAMETERS[path]):
-        status, answer = fetch(url, path, VALID[path] | {name: [[[0.5]]]})
+        unfit = 0.5 if name == "context_management" else [[[0.5]]]  # that hint may be any list
+        status, answer = fetch(url, path, VALID[path] | {name: unfit})
+        assert status == 400, name
         error = ErrorObject.model_validate(answer["error"], strict=True)
-        assert (status, error.type, error.param) == (400, "invalid_request_error", name)
+        assert (error.type, error.param) == ("invalid_request_error", name)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +103,13 @@ def test_a_sampling_parameter_changes_the_reply_as_it_does_in_python(url, model,
         (RESPONSES, {"top_logprobs": 2, "truncation": "auto", "metadata": {"a": "b"}}),
         (RESPONSES, {"max_output_tokens": 0, "instructions": "Help.", "user": "me"}),
         (RESPONSES, {"tools": [{"type": "function", **FUNCTION}], **ONE_CALL}),
+        (
+            RESPONSES,
+            {
+                "tools": [{"type": "namespace", "name": "n", "description": "", "tools": [SAY]}],
+                **ONE_CALL,
+            },
+        ),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"const": 1}}}}),
     ],
 )
@@ -125,7 +131,7 @@ def test_a_response_repeats_its_settings(url):
 
 
 def test_chunks_before_the_usage_have_a_null_one(url):
-    *chunks, last = events(url, CHAT, {"stream_options": {"include_usage": True}})
+    *chunks, last = events(url, CHAT, VALID[CHAT] | {"stream_options": {"include_usage": True}})
     assert {chunk["usage"] for chunk in chunks} == {None} and last["usage"]["total_tokens"]
 
 
@@ -185,6 +191,7 @@ def test_a_failure_in_a_stream_is_an_error_event(folder):
     checkpoint = pyengine.open_checkpoint(folder)
     damaged = checkpoint.with_state_dict({"model.norm.weight": np.full(64, np.nan, np.float32)})
     with pyengine.load(damaged, threads=1) as model, serving(model) as url:
-        *before, last = streamed(url, RESPONSES, {})
-    assert (last.type, last.sequence_number) == ("error", len(before))
-    assert "the model failed" in last.message
+        *before, error, failed = streamed(url, RESPONSES, {})
+    assert (error.type, error.sequence_number) == ("error", len(before))
+    assert "the model failed" in error.message
+    assert (failed.type, failed.response.error.message) == ("response.failed", error.message)

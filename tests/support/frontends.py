@@ -45,6 +45,13 @@ def wait_until(condition, seconds=20):
         time.sleep(0.01)
 
 
+def is_idle():
+    """Whether this process, with its servers and models, does next to no work."""
+    before = time.process_time()
+    time.sleep(0.2)
+    return time.process_time() - before < 0.005
+
+
 @contextmanager
 def serving(model, **settings):
     """The URL of a real server on loopback, which runs in a thread."""
@@ -64,9 +71,9 @@ def serving(model, **settings):
 
 
 @contextmanager
-def server_process(home, *arguments, **variables):
+def server_process(home, *arguments, launcher=(), **variables):
     """`pyengine serve` on loopback, and its URL."""
-    command = [*COMMAND, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
+    command = [*launcher, *COMMAND, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
     env = environment(home, **variables)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
@@ -91,6 +98,14 @@ def fetch(url, path, body=None, headers=()):
     """The status and the JSON of a response."""
     with request(url, path, body, headers) as response:
         return response.status, json.load(response)
+
+
+def events(url, path, body):
+    """The JSON of each event of a streamed response."""
+    with request(url, path, body | {"stream": True}) as response:
+        assert response.status == 200
+        lines = response.read().decode().splitlines()
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
 
 
 def metric(url, name, **labels):

@@ -1,0 +1,59 @@
+"""Writing JSON without holding much of it: logprobs and embeddings can run to gigabytes."""
+
+import asyncio
+import json
+from collections.abc import Iterable, Iterator
+from tempfile import SpooledTemporaryFile
+from typing import Self
+
+import pyengine
+from pyengine.server.errors import Json
+
+_BYTES_IN_MEMORY = 2**19
+_BLOCK_BYTES = 2**16
+
+
+def encoded(content: object) -> bytes:
+    """Compact JSON. A `Logprob` in it is written as in OpenAI's chats and responses.
+
+    It is ASCII, because some clients would take a character such as U+2028 for the end of a line.
+    """
+    return json.dumps(content, separators=(",", ":"), default=_logprob_entry).encode()
+
+
+def _logprob_entry(logprob: pyengine.Logprob) -> Json:
+    def entry(each: pyengine.Logprob) -> Json:
+        return {"token": each.text, "logprob": each.logprob, "bytes": list(each.utf8)}
+
+    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+
+
+class SpooledList:
+    """The items of a JSON list, kept until all are ready: in a nameless file, once they are large.
+
+    They cannot be sent as they come, since a later one may fail and the status goes first.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0  # in bytes, with the commas but not the brackets
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    async def extend(self, items: Iterable[object]) -> None:
+        await asyncio.to_thread(self._write, items)
+
+    def blocks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        while block := self._file.read(_BLOCK_BYTES):
+            yield block
+
+    def _write(self, items: Iterable[object]) -> None:
+        for item in items:
+            if self.size:
+                self.size += self._file.write(b",")
+            self.size += self._file.write(encoded(item))
