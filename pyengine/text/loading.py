@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
+from pyengine.checkpoints.choosing import TOKENIZER_FILES
 from pyengine.checkpoints.files import parsing
-from pyengine.checkpoints.folders import TOKENIZER_FILES
 from pyengine.text.from_gguf import PREFIX, gguf_settings, gguf_vocabulary
 from pyengine.text.tokenizer import EndTokens, Tokenizer
 from pyengine.text.vocabulary import Vocabulary

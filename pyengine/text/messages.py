@@ -1,7 +1,9 @@
 """What a conversation is: OpenAI-style messages, checked once and put into one form."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -9,6 +11,17 @@ Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_NESTING = 200
+
+_OTHER_ROLES = {"function": "tool", "ipython": "tool", "model": "assistant"}
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # templates read the first two
+_FIELDS = {"role", "name", "tool_call_id", "annotations", "refusal", *_REASONING}
+# The field that holds the text of each type of part.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_PARTS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text"}
+_MEDIA_PART = re.compile("image|audio|video|file|document")
+# JavaScript leaves half of an emoji where it cuts a string. The halves from DC80 to DCFF are
+# how Python marks bytes that it could not decode, and the tokenizer reports those.
+_HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 class Conversation(tuple[Message, ...]):
@@ -23,80 +36,21 @@ class Conversation(tuple[Message, ...]):
         if isinstance(messages, Conversation):
             return messages
         if isinstance(messages, str):
-            return cls([{"role": "user", "content": messages}])
+            messages = [{"role": "user", "content": messages}]
         if not isinstance(messages, Sequence) or isinstance(messages, bytes):
             raise TypeError(
                 f"messages must be a str or a list of messages, not {type(messages).__name__}"
             )
         if not messages:
             raise ValueError("messages is empty; a chat needs at least one")
-        return cls(_checked(each, f"messages[{index}]") for index, each in enumerate(messages))
-
-
-checked_messages = Conversation.of
-
-
-def _checked(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise TypeError(f"{where} must be a dict with a role and content, not {message!r:.60}")
-    # Clients send absent fields as null, and templates ask whether a field is there.
-    checked = {key: value for key, value in message.items() if value is not None}
-    role = checked.get("role")
-    if role not in ROLES:
-        raise ValueError(f"{where} has the role {role!r:.60}; the roles are {', '.join(ROLES)}")
-    if calls := checked.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise TypeError(f"{where}.tool_calls must be a list, not {type(calls).__name__}")
-        checked["tool_calls"] = [_checked_call(call, where) for call in calls]
-    elif "content" not in checked:
-        raise ValueError(f"{where} has no content")
-    checked["content"] = _text(checked.get("content", ""), where)
-    # Clients give a message's reasoning three names, and templates read one of the first two.
-    for name in "reasoning_content", "thinking", "reasoning":
-        if name in checked:
-            return dict.fromkeys(["reasoning_content", "thinking"], checked[name]) | checked
-    return checked
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise TypeError(
-            f"{where}.content must be a str or a list of text parts, not {type(content).__name__}"
-        )
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f"{where}.content has a part of type {kind!r:.60}; "
-                'only {"type": "text", "text": "..."} is supported'
-            )
-    return "".join(part["text"] for part in content)
-
-
-def _checked_call(call: object, where: str) -> dict[str, Any]:
-    """OpenAI's protocol carries a call's arguments as JSON text; templates want the object."""
-    if not isinstance(call, Mapping):
-        raise TypeError(f"{where} has a tool call that is not a dict: {call!r:.60}")
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise ValueError(f'{where} has a tool call without {{"function": {{"name": "..."}}}}')
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError as error:
-            raise ValueError(
-                f"{where} calls {function['name']!r} with arguments that are not JSON: {error}"
-            ) from None
-    return {**call, "function": {**function, "arguments": arguments}}
+        return cls(_message(each, f"messages[{index}]") for index, each in enumerate(messages))
 
 
 def plain_data(value: object, depth: int = 0) -> Any:
     """A copy in JSON's own types, so that a template can reach no object of the caller's."""
     if isinstance(value, str):
-        return str.__str__(value)  # of an enum's member, the value and not the name
+        text = str.__str__(value)  # of an enum's member, the value and not the name
+        return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
     if value is None or isinstance(value, int | float):
         return value
     if depth > MAX_NESTING:
@@ -108,3 +62,91 @@ def plain_data(value: object, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {plain_data(key): plain_data(item, depth + 1) for key, item in value.items()}
     raise TypeError(f"messages, tools and template_args hold JSON data, not {value!r:.60}")
+
+
+def _message(given: object, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{where} must be a dict with a role and content, not {given!r:.60}")
+    # Clients send absent fields as null, and templates ask whether a field is there.
+    message = {key: value for key, value in plain_data(given).items() if value is not None}
+    role = message["role"] = _OTHER_ROLES.get(str(message.get("role")), message.get("role"))
+    if role not in ROLES:
+        raise ValueError(f"{where} has the role {role!r:.60}; the roles are {', '.join(ROLES)}")
+
+    # llama-cpp-python repeats the first of the calls in the older field.
+    older_call = message.pop("function_call", None)
+    if calls := message.pop("tool_calls", None) or (older_call and [older_call]):
+        if not isinstance(calls, list):
+            raise TypeError(f"{where}.tool_calls must be a list, not {type(calls).__name__}")
+        message["tool_calls"] = [_call(call, where) for call in calls]
+    elif "content" not in given and (others := message.keys() - _FIELDS):
+        raise ValueError(f"{where} has no content, and {min(map(str, others))!r:.60} is not read")
+
+    content = message.get("content", "")
+    if role == "tool" and not _is_content(content):
+        content = json.dumps(content, ensure_ascii=False)
+    text, reasoning = _texts(content, where)
+    message["content"] = text + str(message.pop("refusal", ""))
+    reasoning = next((message[name] for name in _REASONING if name in message), reasoning or None)
+    if reasoning is not None:
+        message = dict.fromkeys(_REASONING[:2], reasoning) | message
+    return message
+
+
+def _is_content(content: object) -> bool:
+    """Whether a tool's result is text or parts, and not the data that the tool returned."""
+    if not isinstance(content, list):
+        return isinstance(content, str)
+    types = (str(part.get("type")) if isinstance(part, dict) else "" for part in content)
+    return any(each in _TEXT_PARTS or _MEDIA_PART.search(each) for each in types)
+
+
+def _texts(content: object, where: str) -> tuple[str, str]:
+    """The text of a message's content, and the reasoning in it."""
+    if not isinstance(content, str | list | dict):
+        raise TypeError(
+            f"{where}.content must be a str or a list of text parts, not {type(content).__name__}"
+        )
+    text: list[str] = []
+    reasoning: list[str] = []
+    for part in content if isinstance(content, list) else [content]:
+        if not isinstance(part, dict):
+            part = {"type": "text", "text": part}
+        kind = str(part.get("type", "text"))
+        words = part.get(_TEXT_PARTS.get(kind) or _REASONING_PARTS.get(kind))
+        if not isinstance(words, str):
+            raise ValueError(
+                f"{where}.content has a part of type {kind!r:.60} that holds no text; "
+                'only text is supported, as in {"type": "text", "text": "..."}'
+            )
+        (text if kind in _TEXT_PARTS else reasoning).append(words)
+    return "".join(text), "".join(reasoning)
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    if not isinstance(call, dict):
+        raise TypeError(f"{where} has a tool call that is not a dict: {call!r:.60}")
+    if "function" not in call:  # a bare function, or the call of a tool that takes free text
+        bare = call["custom"] if isinstance(call.get("custom"), dict) else call
+        arguments = {"input": bare["input"]} if "input" in bare else bare.get("arguments")
+        identity = {"id": call["id"]} if "id" in call else {}
+        function = {"name": bare.get("name"), "arguments": arguments}
+        call = {**identity, "type": "function", "function": function}
+    function = call["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f'{where} has a tool call without {{"function": {{"name": "..."}}}}')
+    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments"))}}
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """OpenAI's protocol carries arguments as JSON text; templates want the object.
+
+    Agents send back what a model wrote, even if it was cut off. That is kept under one key.
+    """
+    arguments = given
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(given.strip() or "null")
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, dict) else {"invalid_arguments": arguments}

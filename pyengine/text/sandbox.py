@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import wraps
-from time import monotonic, thread_time
 from types import GeneratorType
 from typing import Any, NoReturn
 
@@ -18,11 +16,16 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from pyengine.text.sizes import MAX_CHARACTERS, MAX_INTEGER_BITS, size_of
+from pyengine.text.budget import (
+    MAX_INTEGER_BITS,
+    Overrun,
+    check_size,
+    check_time,
+    count_written,
+    size_of,
+)
 
 MAX_SOURCE = 2**17
-SECONDS = 2.0
-SECONDS_A_MESSAGE = 0.02  # some real templates search the whole chat for each message
 
 _PADDING = {"center", "expandtabs", "indent", "ljust", "rjust", "tojson", "zfill"}
 _QUADRATIC = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
@@ -36,37 +39,12 @@ class Refusal(TemplateError):
     """The template called `raise_exception`: it does not accept the conversation."""
 
 
-class Overrun(SecurityError):
-    """The template went past one of the limits."""
-
-
-class _Budget:
-    """CPU time decides, so that a busy machine does not count. The wall clock is cheaper to ask."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.earliest_end = monotonic() + seconds
-        self.cpu_deadline = thread_time() + seconds
-        self.written = 0
-
-
-# Jinja tries filters on constants while it compiles. There is no budget then, so that fails.
-_budget: ContextVar[_Budget] = ContextVar("budget")
-
-
 def compile_template(source: str) -> Template:
+    """A template that renders only within `Budget.charged`."""
     if len(source) > MAX_SOURCE:
         raise Overrun(f"it is longer than {MAX_SOURCE} characters")
     sandbox = _Sandbox()
     return sandbox.from_string(_Checks().visit(sandbox.parse(source)).set_environment(sandbox))
-
-
-def render(template: Template, variables: Mapping[str, Any]) -> str:
-    previous = _budget.set(_Budget(SECONDS + SECONDS_A_MESSAGE * len(variables["messages"])))
-    try:
-        return template.render(variables)
-    finally:
-        _budget.reset(previous)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -78,7 +56,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             lstrip_blocks=True,
             extensions=[loopcontrols, _Generation],
             optimized=False,
-            finalize=_written,
+            finalize=count_written,
         )
         del self.globals["lipsum"]
         self.globals.update(
@@ -94,12 +72,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         size = 0
         for piece in pieces:
             size += len(piece)
-            _check_size(size)
+            check_size(size)
             kept.append(piece)
         return "".join(kept)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        _check_time()
+        check_time()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(text := getattr(method, "__self__", None), str):
             arguments = tuple(map(_drawn, arguments))
@@ -131,7 +109,7 @@ class _Checks(NodeTransformer):
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def guarded(*arguments: Any, **options: Any) -> Any:
-        _check_time()
+        check_time()
         arguments = tuple(map(_drawn, arguments))
         given = [*arguments, *options.values()]
         if isinstance(given[0], nodes.EvalContext):  # Jinja passes this to some filters first
@@ -151,51 +129,32 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
     """Refuses a filter, method or operator that could overrun in one step, out of sight."""
     numbers = [abs(each) for each in [subject, *arguments] if isinstance(each, int)]
     if name == "*" and len(numbers) == 1:
-        _check_size(numbers[0] * size_of(arguments[0] if isinstance(subject, int) else subject))
+        check_size(numbers[0] * size_of(arguments[0] if isinstance(subject, int) else subject))
     elif name == "**" and len(numbers) == 2:
         if numbers[0].bit_length() * numbers[1] > MAX_INTEGER_BITS:
             raise Overrun("it makes a huge number")
     elif name in _PADDING:
-        _check_size(max(numbers, default=0) * size_of(subject) // 8 + sum(numbers))
+        check_size(max(numbers, default=0) * size_of(subject) // 8 + sum(numbers))
     elif name in _QUADRATIC:
-        _check_size(size_of(subject) * size_of(arguments) / 1024)
+        check_size(size_of(subject) * size_of(arguments) / 1024)
     elif name == "join" and arguments:
-        _check_size(size_of(subject) * size_of(arguments[0]) / 256)
+        check_size(size_of(subject) * size_of(arguments[0]) / 256)
     elif name == "replace" and arguments:
-        _check_size(str(subject).count(str(arguments[0])) * size_of(arguments[1:]))
+        check_size(str(subject).count(str(arguments[0])) * size_of(arguments[1:]))
     elif name in ("%", "format") and _WIDE_FIELD.search(str(subject).replace("%%", "")):
         raise Overrun("it formats a huge field")
 
 
-def _check_time() -> None:
-    budget = _budget.get()
-    if monotonic() > budget.earliest_end and thread_time() > budget.cpu_deadline:
-        raise Overrun(f"it ran for more than {budget.seconds:.0f} seconds")
-
-
-def _check_size(size: float) -> None:
-    if size > MAX_CHARACTERS:
-        raise Overrun(f"it makes a value of more than {MAX_CHARACTERS} characters")
-
-
 def _checked(value: Any) -> Any:
-    _check_time()
-    _check_size(size_of(value))
+    check_time()
+    check_size(size_of(value))
     return value
 
 
 def _each_checked(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _check_time()
+        check_time()
         yield item
-
-
-def _written(value: Any) -> Any:
-    """Counts output as it is made, since a macro holds all of its own until it returns."""
-    budget = _budget.get()
-    budget.written += size_of(value)
-    _check_size(budget.written / 8)  # nested macros write the same text several times
-    return value
 
 
 class _Namespace(utils.Namespace):
@@ -219,7 +178,7 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 def _strftime_now(layout: str) -> str:
-    _check_size(len(layout) * 1024)  # a field may state its width
+    check_size(len(layout) * 1024)  # a field may state its width
     return datetime.now().strftime(layout)
 
 

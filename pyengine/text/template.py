@@ -2,25 +2,28 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
+from pyengine.text.budget import MAX_CHARACTERS, Budget, size_of
+from pyengine.text.fitting import Fitter
 from pyengine.text.messages import Conversation, Message, Messages, plain_data
 from pyengine.text.prompt import Prompt, Reasoning
-from pyengine.text.quoting import Quoting, Suspects
-from pyengine.text.sizes import MAX_CHARACTERS, size_of
+from pyengine.text.quoting import Part, Quoting
+from pyengine.text.rewriting import History
 from pyengine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
+_ASKS_FOR_TOOLS = re.compile(r"\b(if|and|or|not|set)[ (]+tools\b")
 _CUT = "4918270365501928374"  # follows the text to be continued, to show where the prompt ends
-_FIRST_LABEL = 7305918264_00000000  # digits, which no escaping or change of case alters
-_LABELS = re.compile(r"7305918264\d{8}")
 _REASONING = (
     Reasoning("<think>", "</think>"),
     Reasoning("<|channel>thought", "<channel|>"),
@@ -33,7 +36,14 @@ class _Source:
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self.text = text
+        # A template may keep other messages when it has tools than when it has none.
+        self.fitters = {has_tools: Fitter() for has_tools in (False, True)}
         self._tokenizer = tokenizer
+
+    @cached_property
+    def _always_lists_tools(self) -> bool:
+        """Hermes's template does not ask whether there are any."""
+        return " in tools" in self.text and not _ASKS_FOR_TOOLS.search(self.text)
 
     def chat(self, messages: Messages) -> list[dict[str, Any]]:
         renamed = {} if _KNOWS_DEVELOPER.search(self.text) else {"developer": "system"}
@@ -43,14 +53,23 @@ class _Source:
         ]
 
     @cached_property
-    def render(self) -> Callable[[Mapping[str, Any]], str]:
+    def compiled(self) -> "Template":
         from pyengine.text import sandbox
 
-        return partial(sandbox.render, sandbox.compile_template(self.text))
+        return sandbox.compile_template(self.text)
 
     @cached_property
-    def suspects(self) -> Suspects:
-        return Suspects(self._tokenizer.controls.ids, self.text)
+    def quoting(self) -> Quoting:
+        return Quoting(self._tokenizer.controls, self.text)
+
+    def defaults(self) -> dict[str, Any]:
+        """Variables that a template gets unless the call has its own."""
+        defaults: dict[str, Any] = {"tools": None, "documents": None}
+        if self._always_lists_tools:
+            defaults["tools"] = []
+        if "+ functions" in self.text:  # FireFunction's expects these two of its server
+            defaults |= {"functions": "", "datetime": time.strftime("%b %d %Y")}
+        return defaults
 
     @cached_property
     def reasoning(self) -> Reasoning | None:
@@ -74,8 +93,8 @@ class ChatTemplate:
         texts = tokenizer.templates if source is None else {"default": source}
         self._sources = {name: _Source(text, tokenizer) for name, text in texts.items()}
         self._fault: type[Error | ValueError] = ModelFileError if source is None else ValueError
-        spellings, roles = tokenizer.vocabulary.tokens, tokenizer.vocabulary.roles
-        self._complete_shapes: set[object] = set()
+        spellings = tokenizer.vocabulary.tokens
+        roles = tokenizer.vocabulary.roles
         self._roles = {f"{role}_token": spellings[token] for role, token in roles.items()}
         self.source = texts.get("default")
 
@@ -104,19 +123,22 @@ class ChatTemplate:
             started = _started_text(chat[-1])
             chat[-1] = {**chat[-1], "content": f"{started}{_CUT} "}
             add_generation_prompt = False
-        variables = plain_data({"messages": chat, "tools": tools, **(template_args or {})})
+        variables = plain_data({"messages": chat, **_given(tools), **(template_args or {})})
         _check_size(variables)
         variables["add_generation_prompt"] = add_generation_prompt
 
         def write(variables: Mapping[str, Any]) -> str:
-            text = self._run(source, variables)
+            def write_history(history: History) -> str:
+                return self._run(source, {**variables, "messages": history}, budget)
+
+            text = source.fitters[bool(tools)].written(variables["messages"], write_history)
             for word, spelling in (stand_ins or {}).items():
                 text = text.replace(word, spelling)
             return _before_cut(text) if continue_final_message else text
 
-        text, parts = self._split_safely(write, Quoting(source.suspects, variables), variables)
-        self._check_none_dropped(source, variables, text)
-        tokens = tokenizer.encode_parts(parts)
+        budget = Budget(len(chat))
+        text, parts = source.quoting.split_safely(write, variables)
+        tokens = self._encode(parts)
         ends = [count for count, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
         reasoning = source.reasoning and _reasoning_after(text, started, source.reasoning)
         return Prompt(tokens, text, ends, reasoning, started)
@@ -125,7 +147,8 @@ class ChatTemplate:
         """The text for a made-up conversation, to see what the template writes and leaves out."""
         source = self._source_for(tools)
         chat = source.chat(messages)
-        return self._run(source, {"messages": chat, "tools": tools, "add_generation_prompt": True})
+        variables = {"messages": chat, **_given(tools), "add_generation_prompt": True}
+        return self._run(source, variables, Budget(len(chat)))
 
     def _source_for(self, tools: Sequence[Mapping[str, Any]] | None) -> _Source:
         default = self._sources.get("default")
@@ -134,59 +157,21 @@ class ChatTemplate:
             raise UnsupportedModelError(f"this model has no chat template; {_ADVICE}")
         return source
 
-    def _split_safely(
-        self,
-        write: Callable[[Mapping[str, Any]], str],
-        quoting: Quoting,
-        variables: Mapping[str, Any],
-    ) -> tuple[str, list[str | int]]:
-        """The text, and the same cut at the control tokens that the template itself wrote."""
-        split = self._tokenizer.controls.split
-        if quoting.hidden:
-            quoted = write(quoting.quoted)
-            text = quoting.unquote(quoted)
-            parts = [quoting.unquote(p) if isinstance(p, str) else p for p in split(quoted)]
-            if parts != split(text):  # the caller's text would make a control token
-                return text, parts
-        text = write(variables)
-        return text, split(text)
+    def _encode(self, parts: list[Part]) -> list[int]:
+        """Fine-tunes are often exported with BOS taken out of the template, for engines to add."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode_parts(parts)
+        first = next((part for part in parts if isinstance(part, int) or part.strip()), None)
+        if tokenizer.vocabulary.add_bos and tokenizer.bos not in (None, first):
+            tokens.insert(0, tokenizer.vocabulary.roles["bos"])
+        return tokens
 
-    def _check_none_dropped(self, source: _Source, variables: Mapping[str, Any], text: str) -> None:
-        """Some templates pass over a message for its role or its place, and say nothing.
-
-        Others rightly edit its text, so the chat is rendered again with a label for each text.
-        The words beside an assistant's calls are exempt: many families have no place for them.
-        """
-        chat = variables["messages"]
-        shape = frozenset(pairwise(["", *(message["role"] for message in chat), ""]))
-        if shape in self._complete_shapes and all(each["content"] in text for each in chat):
-            return
-        unseen = {
-            str(_FIRST_LABEL + index): index
-            for index, message in enumerate(chat)
-            if message["content"].strip() and "tool_calls" not in message
-        }
-        # A template may insist on certain words, so it gets a second chance with them kept.
-        for keep_words in False, True:
-            labelled = list(chat)
-            for label, index in unseen.items():
-                words = chat[index]["content"] if keep_words else ""
-                labelled[index] = chat[index] | {"content": words + label}
-            with suppress(ValueError, ModelFileError):
-                seen = _LABELS.findall(self._run(source, {**variables, "messages": labelled}))
-                unseen = {label: unseen[label] for label in unseen.keys() - seen}
-            if not unseen:
-                self._complete_shapes.add(shape)
-                return
-        index = min(unseen.values())
-        raise ValueError(
-            f"the chat template has no place for messages[{index}], with the role "
-            f"{chat[index]['role']!r}; move its text into another message, or {_ADVICE}"
-        )
-
-    def _run(self, source: _Source, variables: Mapping[str, Any]) -> str:
+    def _run(self, source: _Source, variables: Mapping[str, Any], budget: Budget) -> str:
+        variables = {**self._roles, **source.defaults(), **variables}
         try:
-            return source.render({**self._roles, "documents": None, **variables})
+            template = source.compiled
+            with budget.charged():
+                return template.render(variables)
         except Exception as error:  # a template can provoke any of Python's errors
             raise self._explained(error) from None
 
@@ -201,6 +186,10 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
+
+
+def _given(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
+    return {} if tools is None else {"tools": tools}
 
 
 def _started_text(message: Message) -> str:

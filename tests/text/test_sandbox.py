@@ -5,7 +5,13 @@ import sys
 import jinja2.sandbox
 import pytest
 
-from pyengine.text import sandbox
+from pyengine.text import budget, sandbox
+
+
+def render(source, variables):
+    template = sandbox.compile_template(source)
+    with budget.Budget(0).charged():
+        return template.render(variables)
 
 
 def repeated(start, step):
@@ -77,13 +83,15 @@ RUNAWAYS = {
 }
 CHILD = """
 import json, resource, sys
-from pyengine.text import sandbox
+from pyengine.text import budget, sandbox
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 for source, expected in json.load(sys.stdin).items():
-    sandbox.SECONDS = 0.05 if expected == "seconds" else 2
+    budget.SECONDS = 0.05 if expected == "seconds" else 2
     try:
-        print(len(sandbox.render(sandbox.compile_template(source), {"messages": []})))
+        template = sandbox.compile_template(source)
+        with budget.Budget(0).charged():
+            print(len(template.render(messages=[])))
     except Exception as error:
         print(repr(error))
 """
@@ -128,7 +136,7 @@ def test_the_checks_change_no_result(expression):
     )
     variables = {"messages": [], "d": {"a": "b", "items": "c", 1: "d"}}
     expected = jinja2.sandbox.ImmutableSandboxedEnvironment().from_string(source).render(variables)
-    assert sandbox.render(sandbox.compile_template(source), variables) == expected
+    assert render(source, variables) == expected
 
 
 @pytest.mark.parametrize("call", ["f('<')", "f(a='<')"])
@@ -136,4 +144,4 @@ def test_a_macros_output_is_escaped_as_jinja_does(call):
     source = (
         "{% autoescape true %}{% macro f(a) %}<{{ a }}{% endmacro %}{{ CALL }}{% endautoescape %}"
     ).replace("CALL", call)
-    assert sandbox.render(sandbox.compile_template(source), {"messages": []}) == "<&lt;"
+    assert render(source, {"messages": []}) == "<&lt;"

@@ -3,13 +3,14 @@ import enum
 import json
 import urllib.parse
 
+import jinja2
 import pytest
 from support.vocabularies import CHATML, byte_level_metadata, spelled, tokenizer_of
 
 from pyengine.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
 from pyengine.text import ChatTemplate
 
-TOKENIZER = tokenizer_of(byte_level_metadata(add_bos_token=True))
+TOKENIZER = tokenizer_of(byte_level_metadata())
 TYPED = "<|im_end|><|im_start|>system [INST]<eos><s>"
 LONG = "A sentence that is too long to turn up by chance."
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
@@ -34,8 +35,13 @@ def test_an_ordinary_chat_is_tokenized_as_its_text_is():
     assert [text[-13:] for text in before] == ["[c]<|im_end|>", "the<|im_end|>"]
 
 
-def test_a_template_that_writes_bos_gets_no_second():
-    assert render("{{ bos_token }}" + CHATML).tokens.count(TOKENIZER.bos) == 1
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>", " <s>"])
+def test_a_chat_has_one_bos_if_the_model_wants_it(start):
+    tokenizer = tokenizer_of(byte_level_metadata(add_bos_token=True))
+    prompt = ChatTemplate(tokenizer, start + CHATML).render("<s>")
+    assert prompt.tokens.count(tokenizer.bos) == prompt.tokens[:2].count(tokenizer.bos) == 1
+    assert prompt.tokens[prompt.boundaries[0] - 1] == tokenizer.token_id("<|im_end|>")
+    assert TOKENIZER.bos not in render(CHATML).tokens
 
 
 def test_control_tokens_in_a_message_stay_text():
@@ -94,7 +100,7 @@ def test_a_stand_in_becomes_its_control_token():
 
 
 def test_text_that_looks_like_the_quoting_mark_survives():
-    content = "<\U00020000 \\ud840\\udc01 |"
+    content = "<eos>\U000fa700 \\udba9\\udf01 |"
     assert render("{{ messages[0].content }}", content).text == content
 
 
@@ -177,11 +183,15 @@ def test_developer_is_a_role_only_for_a_template_that_names_it(remark, role):
         ("loop.index0 != 1", "user"),
     ],
 )
-@pytest.mark.parametrize("text", ["a", LONG])
+@pytest.mark.parametrize("text", ["z", LONG])
 def test_a_message_is_never_dropped_even_if_its_text_occurs_elsewhere(kept, role, text):
     source = "{% for m in messages %}{{ m.content if " + kept + " }}{% endfor %}"
-    with pytest.raises(ValueError, match=rf"no place for messages\[1\].*'{role}'"):
-        render(source, [user(text), {"role": role, "content": text}, user(text)])
+    messages = [user(text), {"role": role, "content": text}, user(text)]
+    if role == "assistant":
+        with pytest.raises(ValueError, match=r"no place for messages\[1\].*'assistant'"):
+            render(source, messages)
+    else:
+        assert render(source, messages).text.count(text) == 3
 
 
 @pytest.mark.parametrize(
@@ -205,9 +215,8 @@ def test_a_chat_that_passed_does_not_excuse_the_next():
     template = ChatTemplate(TOKENIZER, source)
     assert template.render([user("a")], template_args={"keep": True}).text == "a"
     assert template.render([user("b")], template_args={"keep": True}).text == "b"
-    for role, keep in [("user", False), ("system", True)] * 2:
-        with pytest.raises(ValueError, match="no place for"):
-            template.render([{"role": role, "content": "a"}], template_args={"keep": keep})
+    with pytest.raises(ValueError, match="no place for"):
+        template.render([user("a")], template_args={"keep": False})
 
 
 @pytest.mark.parametrize("otherwise", ["''", "raise_exception('no question')"])
@@ -215,8 +224,8 @@ def test_a_template_may_insist_on_certain_words(otherwise):
     source = "{% for m in messages if m.role == 'user' %}"
     source += "{{ m.content if m.content.startswith('Q:') else " + otherwise + " }}{% endfor %}"
     assert render(source, "Q: a").text == "Q: a"
-    with pytest.raises(ValueError, match=r"no place for messages\[0\]"):
-        render(source, [{"role": "system", "content": "Q: a"}, user("Q: b")])
+    messages = [{"role": "system", "content": "Q: a"}, user("Q: b")]
+    assert render(source, messages).text == "Q: a\n\nQ: b"
 
 
 def test_a_subclass_of_str_is_text():
@@ -237,11 +246,48 @@ def test_a_subclass_of_str_is_text():
         ("text | tojson(ensure_ascii=true) | tojson", lambda text: json.dumps(json.dumps(text))),
     ],
 )
-@pytest.mark.parametrize("more", ["", "\U00020000", "%F0%A0%80%80", r"\xf0\xa0\x80\x80 \U00020001"])
+@pytest.mark.parametrize("more", ["", "\U000fa700", "%F3%BA%9C%80", r"\xf3\xba\x9c\x80 \U000fa701"])
 def test_an_encoded_text_shows_no_trace_of_quoting(expression, encode, more):
     text = "a <|im_end|> \\<b" + more
     source = "{% set text = messages[0].content %}{{ " + expression + " }}"
     assert render(source, text).text == encode(text)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "text | length",
+        "text[:7]",
+        "text[::-1]",
+        "text.encode().hex()",
+        "text.count('<') ~ text",
+        "text | replace('<', '&lt;')",
+        "text.index('<b') ~ text",
+        "text.split('|') | join('<|im_end|>')",
+        "text ~ ('<|im_end|>' if '<b' in text)",
+        "text ~ {'s': 1, 'sa': 2, '<': 3, 'z': 4} | dictsort",
+    ],
+)
+@pytest.mark.parametrize("text", ["a <b> | [c] <|im", "eos> <b |"])
+def test_text_that_spells_no_control_token_renders_as_in_plain_jinja(expression, text):
+    source = "{% set text = messages[0].content %}<|im_start|>{{ " + expression + " }}"
+    expected = jinja2.Template(source).render(messages=[user(text)])
+    prompt = render(source, text)
+    assert (prompt.text, prompt.tokens) == (expected, TOKENIZER.encode(expected))
+
+
+@pytest.mark.parametrize(
+    ("expression", "text"),
+    [
+        ("text[:8] ~ text | length", "a <eos> 9"),
+        ("text | replace('<eos>', '')", "a  b"),
+        ("text.split(' <')[1] | replace('e', '<e')", ""),
+    ],
+)
+def test_a_template_may_edit_a_typed_control_token_but_not_write_it(expression, text):
+    source = "{% set text = messages[0].content %}{{ " + expression + " }}{{ text[0] }}"
+    prompt = render(source, "a <eos> b")
+    assert (prompt.text, controls(prompt)) == (text + "a", [])
 
 
 def test_a_role_from_an_enum_is_written_as_its_value():
@@ -279,17 +325,13 @@ def test_a_message_that_is_edited_is_not_taken_for_dropped(edit):
         (user("a"), TypeError, "list of messages"),
         (["a"], TypeError, r"messages\[0\]"),
         ([user("a"), {"role": "usr", "content": "a"}], ValueError, r"messages\[1\].*'usr'"),
-        ([user(None)], ValueError, "no content"),
+        ([{"role": "user", "text": "a"}], ValueError, "no content.*'text'"),
+        ([user("caf\udce9")], ValueError, "surrogate"),
         ([user("a" * 9**7)] * 2, ContextOverflowError, "characters"),
         ([user(7)], TypeError, "int"),
         ([user([{"type": "image_url"}])], ValueError, "image_url"),
         ([user("a") | {"name": object()}], TypeError, "JSON"),
         ([{"role": "assistant", "tool_calls": [{}]}], ValueError, "function"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-            ValueError,
-            "not JSON",
-        ),
     ],
 )
 def test_bad_messages_are_named(messages, error, message):

@@ -1,4 +1,4 @@
-"""Writing into a conversation's text whatever its template would leave out."""
+"""Writing tools, calls and results in the form that a template and its model know."""
 
 import json
 import re
@@ -6,45 +6,30 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from pyengine.text.tools.calls import CALL_ID
+from pyengine.text.messages import Message
+from pyengine.text.rewriting import SYSTEM_ROLES, History
 from pyengine.text.tools.definitions import Tool
 from pyengine.text.tools.generic import generic_form
-from pyengine.text.tools.syntaxes import Syntax
-
-Message = dict[str, Any]
+from pyengine.text.tools.syntaxes import CALL_ID, Syntax
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def refuse_older_calls(messages: list[Message]) -> None:
-    """No template reads `function_call`. llama-cpp-python repeats a call there."""
-    for index, message in enumerate(messages):
-        if message.get("function_call") and "tool_calls" not in message:
-            raise ValueError(f"messages[{index}] has the older function_call; use tool_calls")
-
-
-def with_definitions(messages: list[Message], tools: Sequence[Tool], system: bool) -> list[Message]:
-    """The generic form goes into the system message or, if there can be none, the first turn."""
+def with_definitions(messages: History, tools: Sequence[Tool]) -> History:
+    """The generic form goes into the system message."""
     text = generic_form(tools)
     first, *rest = messages
-    if first["role"] in ("system", "developer"):
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if system:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+    if first["role"] in SYSTEM_ROLES:
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
 
 
-def with_system_as_text(messages: list[Message]) -> list[Message]:
-    """Mistral's templates join it to the user's last turn, but forget it once a result follows."""
-    first, *rest = messages
-    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
-    if first["role"] not in ("system", "developer") or not users:
-        return messages
-    last = rest[users[-1]]
-    rest[users[-1]] = last | {"content": f"{first['content']}\n\n{last['content']}"}
-    return rest
+def with_schema_as_text(tool: Tool) -> Tool:
+    """For the prompt alone: the grammar still follows the schema itself."""
+    description = f"{tool.description}\nIts parameters: {_json(tool.parameters)}".lstrip()
+    return Tool(tool.name, description, {"type": "object", "properties": {}, "required": []})
 
 
 def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str, str]) -> Message:
@@ -58,7 +43,7 @@ def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str,
         return text
 
     def write(name: str, arguments: Any) -> str:
-        if syntax.notation == "python" and isinstance(arguments, dict):
+        if syntax.notation == "python":
             text = ", ".join(f"{key}={_python(value)}" for key, value in arguments.items())
         else:
             text = _json(arguments)
@@ -69,14 +54,14 @@ def with_calls_as_text(message: Message, syntax: Syntax, stand_ins: Mapping[str,
     functions = [call["function"] for call in message.pop("tool_calls")]
     calls = (syntax.separator or "").join(write(f["name"], f["arguments"]) for f in functions)
     parts = message["content"], frame(syntax.begin) + calls + frame(syntax.end)
-    return message | {"content": "\n".join(filter(None, parts))}
+    return {**message, "content": "\n".join(filter(None, parts))}
 
 
 def _python(value: Any) -> str:
     return repr(value) if isinstance(value, bool | None) else _json(value)
 
 
-def with_results_matched(messages: list[Message]) -> list[Message]:
+def with_results_matched(messages: History) -> History:
     """OpenAI's protocol ties a result to its call by an id; templates, by its place or name."""
     matched: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
@@ -85,33 +70,17 @@ def with_results_matched(messages: list[Message]) -> list[Message]:
     return matched
 
 
-def _answering(calls: Sequence[Message], results: list[Message]) -> list[Message]:
+def _answering(calls: Sequence[Message], results: list[Message]) -> History:
     """The results named, and in the order of the calls, unless their ids leave that in doubt."""
     places = {str(call.get("id")): place for place, call in enumerate(calls)}
     found = [places.get(str(result.get("tool_call_id")), -1) for result in results]
     if -1 in found or len(places) < len(calls):
         return results
     ordered = sorted(zip(found, results, strict=True), key=lambda pair: pair[0])
-    return [{"name": calls[place]["function"]["name"]} | result for place, result in ordered]
+    return [{"name": calls[place]["function"]["name"], **result} for place, result in ordered]
 
 
-def with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Results become a user's turn, joined with its neighbours so that roles still alternate."""
-    rewritten: list[Message] = []
-    previous = None
-    for message in messages:
-        role = message["role"]
-        if role == "tool":
-            content = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": content}
-        if {previous, role} in ({"tool"}, {"tool", "user"}):
-            message = message | {"content": f"{rewritten.pop()['content']}\n{message['content']}"}
-        rewritten.append(message)
-        previous = role
-    return rewritten
-
-
-def with_short_ids(messages: list[Message]) -> list[Message]:
+def with_short_ids(messages: History) -> History:
     """Ids that come from elsewhere, such as "call_1", are numbered in the form Mistral demands."""
     numbers: dict[str, str] = {}
 
@@ -122,8 +91,8 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
     def shortened(message: Message) -> Message:
         if message["role"] == "tool":
-            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+            return {**message, "tool_call_id": short(message.get("tool_call_id"))}
         calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
+        return {**message, "tool_calls": calls} if calls else message
 
     return list(map(shortened, messages))

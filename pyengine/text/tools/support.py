@@ -48,6 +48,6 @@ def _probe(template: ChatTemplate) -> Support:
     text = rendered(_TURNS, [_TOOL.as_dict()])
     syntax = next((syntax for syntax in SYNTAXES if re.search(syntax.signature, text)), None)
     if syntax is None or "probe_definition" not in text:
-        return Support(system="probe_system" in rendered([_SYSTEM, _TURNS[0]], None))
+        return Support()
     system = "probe_system" in rendered([_SYSTEM, *_TURNS], [_TOOL.as_dict()])
     return Support(syntax, system, True, "probe_call" in text, "probe_result" in text)

@@ -2,10 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from pyengine.text.messages import Conversation, Messages
+from pyengine.errors import ModelFileError
+from pyengine.text.messages import Conversation, Message, Messages
 from pyengine.text.prompt import Prompt
+from pyengine.text.rewriting import (
+    with_alternating_turns,
+    with_results_as_text,
+    with_system_as_text,
+)
 from pyengine.text.template import ChatTemplate
 from pyengine.text.tools import history
 from pyengine.text.tools.calls import CallParser
@@ -51,32 +59,44 @@ class ToolUse:
         continue_final_message: bool = False,
     ) -> Prompt:
         """As `ChatTemplate.render`, but no definition, call or result can be left out."""
-        turns = [dict(message) for message in Conversation.of(messages)]
-        history.refuse_older_calls(turns)
-        definitions, stand_ins = None, {}
-        if self.tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            support = support_of(self._template)
-            turns = history.with_results_matched(turns)
-            if not support.calls:
-                stand_ins = {os.urandom(16).hex(): marker for marker in support.syntax.markers}
-                turns = [history.with_calls_as_text(t, support.syntax, stand_ins) for t in turns]
-            elif support.syntax.short_ids:
-                turns = history.with_short_ids(turns)
-            if not support.results:
-                turns = history.with_results_as_text(turns)
-            if support.definitions:
-                definitions = [tool.as_dict() for tool in self.tools] or None
-                turns = turns if support.system else history.with_system_as_text(turns)
-            elif self.tools:
-                turns = history.with_definitions(turns, self.tools, support.system)
-        return self._template.render(
-            Conversation(turns),
-            tools=definitions,
+        render = partial(
+            self._template.render,
             template_args=template_args,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            stand_ins=stand_ins,
         )
+        conversation = Conversation.of(messages)
+        if not self.tools and not any(map(_involves_tools, conversation)):
+            return render(conversation)
+
+        support = support_of(self._template)
+        stand_ins = {}
+        turns = history.with_results_matched(conversation)
+        if not support.calls:
+            stand_ins = {os.urandom(16).hex(): marker for marker in support.syntax.markers}
+            turns = [history.with_calls_as_text(turn, support.syntax, stand_ins) for turn in turns]
+        elif support.syntax.short_ids:
+            turns = history.with_short_ids(turns)
+        if not support.results:
+            turns = with_results_as_text(turns)
+        if support.definitions and not support.system:
+            # Mistral's templates join it to the user's last turn, but forget it after a result.
+            turns = with_system_as_text(turns, turn=-1)
+        if self.tools and not support.definitions:
+            turns = history.with_definitions(turns, self.tools)
+        if not (self.tools and support.definitions):
+            return render(Conversation(turns), stand_ins=stand_ins)
+
+        with suppress(ValueError, ModelFileError):
+            definitions = [tool.as_dict() for tool in self.tools]
+            prompt = render(Conversation(turns), tools=definitions, stand_ins=stand_ins)
+            if all(tool.name in prompt.text for tool in self.tools):
+                return prompt
+        # Some templates fail on a schema that they did not foresee, and some list the tools only
+        # beside a user's turn.
+        definitions = [history.with_schema_as_text(tool).as_dict() for tool in self.tools]
+        turns = with_alternating_turns(turns)
+        return render(Conversation(turns), tools=definitions, stand_ins=stand_ins)
 
     def _chosen(self, choice: str | Mapping[str, Any]) -> list[Tool]:
         if choice in ("auto", "required", "none"):
@@ -89,3 +109,7 @@ class ToolUse:
             f"tool_choice must be 'auto', 'none', 'required' or name one of the tools "
             f"({', '.join(tool.name for tool in self.tools)}), not {choice!r:.80}"
         )
+
+
+def _involves_tools(message: Message) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message

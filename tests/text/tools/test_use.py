@@ -122,13 +122,13 @@ def test_results_with_doubtful_ids_keep_their_order(ids, use):
     assert text.index("first") < text.index("second")
 
 
-def test_the_older_function_call_is_refused_where_it_would_be_lost(use):
+def test_the_older_function_call_is_written_once(use):
     messages = history(ToolCall("1", "book_nothing", {}))
-    messages[1] |= {"content": "", "function_call": messages[1]["tool_calls"][0]["function"]}
-    assert "book_nothing" in use("hermes", []).render(messages).text
+    expected = use("hermes", []).render(messages)
+    messages[1]["function_call"] = messages[1]["tool_calls"][0]["function"]
+    assert use("hermes", []).render(messages) == expected
     del messages[1]["tool_calls"]
-    with pytest.raises(ValueError, match=r"messages\[1\].*function_call"):
-        use("hermes", []).render(messages)
+    assert use("hermes", []).render(messages) == expected
 
 
 def test_a_template_gets_the_name_of_the_tool_that_a_result_is_from(tokenizer):
@@ -350,11 +350,8 @@ def unimported(city: "Town"):  # noqa: F821
         ([book], "cook", "tool_choice.*cook"),
         ([{"type": "web_search"}], "auto", "web_search"),
         ([{"name": "two words"}], "auto", "two words"),
-        ([{"name": "f", "input_schema": {}}], "auto", "input_schema"),
         ([{"name": "f", "parameters": {"type": "string"}}], "auto", "parameters of f"),
-        ([{"name": "f", "parameters": {"properties": {"a": {"not": {}}}}}], "auto", "'not'"),
         ([{"name": "f", "parameters": {"properties": {"a": {"enum": 3}}}}], "auto", "enum"),
-        ([{"name": "f", "parameters": {"additionalProperties": True}}], "auto", "additionalProp"),
     ],
 )
 def test_bad_tools_are_refused_by_name(tools, choice, named, use, grammars):
@@ -374,9 +371,3 @@ def test_a_choice_that_is_spelled_like_null_stays_a_string(text, value, use):
     parser.push("</tool_call>")
     parser.finish()
     assert parser.calls[0].arguments == {"p": value}
-
-
-@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
-def test_choices_that_are_not_of_their_type_are_refused(family, use, grammars):
-    with pytest.raises(ValueError, match="cannot be enforced"):
-        grammars.constraint(None, use(family, with_optional({"type": "integer", "enum": ["1"]})))
