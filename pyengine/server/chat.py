@@ -9,7 +9,7 @@ import pyengine
 from pyengine.server import choices
 from pyengine.server.bodies import Many
 from pyengine.server.conversations import ConversationBody, with_media_named
-from pyengine.server.errors import Json
+from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
 from pyengine.server.tools import Call, Toolbox
 
@@ -103,8 +103,8 @@ def _logprobs(logprobs: Sequence[pyengine.Logprob] | None) -> Json | None:
 
 
 def _message(given: Json) -> Json:
+    if given.get("audio"):
+        raise ApiError(400, "messages: this server cannot read a message's audio", "messages")
     if given.get("role") == "tool":
         return given | {"content": with_media_named(given.get("content"))}
-    if isinstance(reasoning := given.get("reasoning"), str):  # vLLM's and Ollama's spelling
-        return given | {"reasoning_content": given.get("reasoning_content") or reasoning}
     return given

@@ -7,7 +7,7 @@ from pyengine.server.bodies import GenerationBody, Many
 from pyengine.server.errors import Json
 from pyengine.server.tools import Toolbox
 
-_MEDIA_PARTS = ("image_url", "input_image", "input_audio", "file", "input_file")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "file", "input_file")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
 

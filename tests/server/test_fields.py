@@ -244,14 +244,15 @@ def test_dimensions_keep_the_first_values_at_length_one(url, model):
 
 @pytest.mark.parametrize("as_call", [False, True])
 def test_a_reply_that_fails_its_check_is_an_error(url, as_call):
-    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
-    schema = SWITCH | {"properties": {"on": twins | {"uniqueItems": True}}}
+    # Nothing fits, but only the check can tell: a grammar has no look-ahead.
+    text = {"type": "string", "maxLength": 1, "pattern": "^(?!a)a$"}
+    schema = SWITCH | {"type": "object", "properties": {"on": text}}
     forced = {"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"}
     asked = ONE_CALL | (forced if as_call else {"schema": schema})
     for path, body in [(CHAT, {"messages": HI}), (RESPONSES, {"input": "hi"})]:
         status, refusal = fetch(url, path, body | asked)
         assert (status, refusal["error"]["code"]) == (422, "invalid_reply")
-        assert "uniqueItems" in refusal["error"]["message"]
+        assert "pattern" in refusal["error"]["message"]
         sent = json.dumps(events(url, path, body | asked))
         assert '"invalid_reply"' in sent
         assert not re.search(r'"tool_calls"|"function_call"|"stop"|"completed"', sent)

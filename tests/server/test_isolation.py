@@ -175,6 +175,13 @@ def test_memory_does_not_grow_with_the_number_of_choices(url, stream):
     assert peak(64) < 2 * peak(16)
 
 
+def test_long_choices_with_logprobs_run_one_by_one(url):
+    with unread(url, TEXT, ENDLESS | {"n": 16, "logprobs": 20}):
+        wait_until(lambda: metric(url, "queue_size") > 0)
+        assert metric(url, "queue_size") == 1
+    wait_until(lambda: metric(url, "queue_size") == 0)
+
+
 @pytest.mark.parametrize(
     "sent",
     [
