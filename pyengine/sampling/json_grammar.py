@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from pyengine.sampling import scalars
-from pyengine.sampling.lark import ANY_TEXT, Rules, either, quoted, repeated
+from pyengine.sampling.lark import ANY_TEXT, Rules, all_of, either, quoted, repeated
 from pyengine.sampling.members import members_rule
 from pyengine.schemas.patterns import found_in_json
 from pyengine.schemas.schema import Schema
@@ -130,7 +130,7 @@ class JsonValues:
         if not any(texts):
             return []
         limits = [] if ANY_TEXT in texts else [either(*filter(None, texts))]
-        matching = {pattern: f"/{found_in_json(pattern)}/" for pattern in shape.key_patterns()}
+        matching = {pattern: all_of(found_in_json(pattern)) for pattern in shape.key_patterns()}
         members = [
             self.member(self.any_key([*limits, text], listed), shape.value_parts(None, [pattern]))
             for pattern, text in matching.items()

@@ -80,6 +80,11 @@ def not_starting_with(text: str) -> str:
     return rf"~(/[\s\x1c-\x1f]*/ {quoted(text)} {ANY_TEXT})"
 
 
+def all_of(expressions: list[str]) -> str:
+    """A terminal's body for the texts that match all these regular expressions."""
+    return f"({' & '.join(f'/{expression}/' for expression in expressions)})"
+
+
 def either(*options: str) -> str:
     return f"({' | '.join(options)})"
 

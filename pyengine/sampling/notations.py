@@ -97,11 +97,17 @@ class _XmlArguments(JsonValues):
         return self.rules.terminal(rf'"<parameter=" {name} ">\n"')
 
     def member(self, key: str, parts: Parts) -> str | None:
+        shapes = shapes_of(self.schema, parts)
+        has_brackets = any(shape.kind in ("array", "object") for shape in shapes)
         texts: list[str | None] = []
         others = []
-        for shape in shapes_of(self.schema, parts):
+        for shape in shapes:
             if shape.kind == "string":
-                texts.append(scalars.bare_string(shape))
+                text = scalars.bare_string(shape)
+                if has_brackets and text not in (None, ANY_TEXT):
+                    # The lexer would follow the text past a bracket, and could not come back.
+                    text = rf"({text} & ~/[\[{{](?s:.*)/)"
+                texts.append(text)
             elif values := listed_values(shape):
                 texts += [quoted(text) for value in values for text in self._bare(value)]
             else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from pyengine.sampling.lark import ANY_TEXT
+from pyengine.sampling.lark import ANY_TEXT, all_of
 from pyengine.schemas.json_schema import JsonSchema
 from pyengine.schemas.patterns import found_in_json
 from pyengine.schemas.shapes import Shape
@@ -32,9 +32,9 @@ def bare_string(shape: Shape) -> str | None:
     rules = _enforceable("string", _string_rules(shape))
     if rules is None:
         return None
-    forms = {"minLength": "/(?s:.){{{},}}/", "maxLength": "/(?s:.){{0,{}}}/", "pattern": "/{}/"}
+    forms = {"minLength": "(?s:.){{{},}}", "maxLength": "(?s:.){{0,{}}}", "pattern": "{}"}
     texts = [forms[keyword].format(value) for rule in rules for keyword, value in rule.items()]
-    return f"({' & '.join(texts)})" if texts else ANY_TEXT
+    return all_of(texts) if texts else ANY_TEXT
 
 
 def number(shape: Shape) -> str | None:
@@ -53,7 +53,8 @@ def number(shape: Shape) -> str | None:
 
 
 def _string_rules(shape: Shape) -> list[JsonSchema]:
-    rules: list[JsonSchema] = [{"pattern": f"^{found_in_json(p)}$"} for p in shape.patterns()]
+    expressions = [each for pattern in shape.patterns() for each in found_in_json(pattern)]
+    rules: list[JsonSchema] = [{"pattern": f"^{expression}$"} for expression in expressions]
     least, most = shape.counts("Length")
     if least:
         rules.append({"minLength": least})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_origin
 
 from pyengine.errors import InvalidReplyError
 from pyengine.sampling.json_grammar import JsonValues
-from pyengine.sampling.lark import Rules, quoted
+from pyengine.sampling.lark import Rules, all_of, quoted
 from pyengine.sampling.options import Grammar
 from pyengine.schemas.patterns import whole_match
 from pyengine.schemas.schema import DECODER, Schema, compiling, schema_of
@@ -24,7 +24,9 @@ def form_of(schema: Any) -> Form:
     if isinstance(schema, type) or get_origin(schema):
         return _typed_form(schema)
     if isinstance(schema, re.Pattern):
-        return Form(f"start: /{whole_match(schema)}/", partial(_matched, schema))
+        return Form(
+            f"start: MATCH\nMATCH: {all_of(whole_match(schema))}", partial(_matched, schema)
+        )
     if isinstance(schema, Grammar):
         return Form(_lark_of(schema), str)
     if not schema or not all(isinstance(choice, str) and choice for choice in schema):

@@ -2,7 +2,7 @@
 
 The dialects give the same text different meanings, so none is passed through. Only a pattern's
 structure is read here. What a set such as `[^\\w-]` holds is asked of the engine that will check
-the finished text. What a grammar cannot say, such as a look-ahead, is left to that check.
+the finished text. What a grammar cannot say, such as a back-reference, is left to that check.
 """
 
 import re
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -59,23 +59,28 @@ class _Anchor(Enum):
     END = "end"
 
 
-# A node is text in Rust's dialect, an anchor, or a group: a list of alternative sequences.
-_Node = str | _Anchor | list[list["_Node"]]
+class _LookAhead(NamedTuple):
+    inner: "_Group"
+
+
+# A node that is a str is in Rust's dialect already. A group is a list of alternative sequences.
+_Node = str | _Anchor | _LookAhead | list[list["_Node"]]
+_Group = list[list[_Node]]
 _Characters = Callable[[str, str], str]  # from a one-character pattern and its flags to a set
 
 
-def whole_match(pattern: re.Pattern[str]) -> str:
-    """For llguidance: the texts that a Python pattern matches whole, and perhaps more."""
+def whole_match(pattern: re.Pattern[str]) -> list[str]:
+    """Expressions for llguidance, which all match a text if the Python pattern matches it whole."""
     if not isinstance(pattern.pattern, str):
         raise TypeError("schema's regular expression must be compiled from str, not bytes")
     flags = "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
-    return _written(_Reader(pattern.pattern, _python_set).read(flags), "", "")
+    return _expressions(_Reader(pattern.pattern, _python_set).read(flags), around="")
 
 
 @lru_cache(maxsize=256)
-def found_in_json(pattern: str) -> str:
-    """For llguidance: the JSON strings in which a standard pattern is found, and perhaps more."""
-    return _written(_Reader(pattern, _json_set).read(""), ANY_TEXT, ANY_TEXT)
+def found_in_json(pattern: str) -> list[str]:
+    """Expressions for llguidance, which all match a JSON string that has a standard pattern."""
+    return _expressions(_Reader(pattern, _json_set).read(""), around=ANY_TEXT)
 
 
 def is_found(pattern: str, text: str) -> bool:
@@ -136,15 +141,15 @@ class _Reader:
         self._at = 0
         self._copies = 0
 
-    def read(self, flags: str) -> _Node:
+    def read(self, flags: str) -> _Group:
         whole = self._group(flags)
         if self._at < len(self._pattern):
             raise ValueError("unbalanced parenthesis")
         return whole
 
-    def _group(self, flags: str) -> list[list[_Node]]:
+    def _group(self, flags: str) -> _Group:
         """The alternatives up to the next closing parenthesis, or to the end."""
-        alternatives: list[list[_Node]] = [[]]
+        alternatives: _Group = [[]]
         copies_before_last = self._copies
         while token := self._next(flags):
             sequence = alternatives[-1]
@@ -185,6 +190,8 @@ class _Reader:
         self._at += 1
         if token["condition"] and len(inner) == 1:
             inner.append([])
+        if token[0] == "(?=":
+            return _LookAhead(inner)
         return "" if token["look_around"] else inner
 
     def _repeated(self, node: _Node, token: re.Match[str], copies_before: int) -> str:
@@ -193,7 +200,9 @@ class _Reader:
             least, most = _SIMPLE_REPEATS[token[0][0]]
         else:
             least = int(token["least"] or 0)
-            most = least if token["most"] is None else int(token["most"]) if token["most"] else None
+            most = int(token["most"]) if token["most"] else None
+            if "," not in token[0]:
+                most = least
         self._copies += (self._copies - copies_before) * max(least - 1, 0)
         if self._copies > _MOST_COPIES:
             raise ValueError("its repeats are too large")
@@ -206,6 +215,20 @@ def _changed(flags: str, token: re.Match[str]) -> str:
     return "".join(letter for letter in _FLAGS if letter in flags + added and letter not in removed)
 
 
+def _expressions(pattern: _Group, around: str) -> list[str]:
+    """One for the pattern, and one for each look-ahead that it starts with."""
+    expressions = [_written(pattern, around, around)]
+    before = around
+    for node in pattern[0] if len(pattern) == 1 else []:
+        if node is _Anchor.START:
+            before = ""
+        elif isinstance(node, _LookAhead):
+            expressions.append(_written(node.inner, before, ANY_TEXT))
+        elif node != "":
+            break
+    return expressions
+
+
 def _written(node: _Node, before: str | None, after: str | None) -> str:
     """`before` and `after` are what may lie beyond an end of the pattern, and None within it."""
     if isinstance(node, list):
@@ -215,7 +238,7 @@ def _written(node: _Node, before: str | None, after: str | None) -> str:
 
 
 def _sequence(sequence: list[_Node], before: str | None, after: str | None) -> str:
-    nodes = [node for node in sequence if node != ""]
+    nodes = [node for node in sequence if node != "" and not isinstance(node, _LookAhead)]
     while before is not None and nodes[:1] == [_Anchor.START]:
         before = ""
         del nodes[0]

@@ -137,7 +137,9 @@ def _note(note: Any) -> Any:
     if isinstance(note, str):
         return Field(description=note)
     if isinstance(note, Mapping):
-        return GetPydanticSchema(get_pydantic_json_schema=lambda core, write: write(core) | note)
+        return GetPydanticSchema(
+            get_pydantic_json_schema=lambda core, write: {**write(core), **note}
+        )
     return note
 
 

@@ -66,6 +66,8 @@ class _Converter:
         if not isinstance(given, dict):
             raise ValueError(f"a schema must be an object or a boolean, not {given!r:.60}")
         seconds_left()
+        if "$dynamicRef" in given or "$recursiveRef" in given:
+            self._check_is_static(given)
         schema = {}
         for keyword, value in _respelled(given).items():
             if keyword in ONE_SCHEMA:
@@ -86,8 +88,6 @@ class _Converter:
     def _inner(self, given: Any, resolver: Any) -> Any:
         if isinstance(given, dict):
             resolver = resolver.in_subresource(self._draft.create_resource(given))
-            if "$dynamicRef" in given or "$recursiveRef" in given:
-                self._check_is_static(given)
         return self._schema(given, resolver)
 
     def _check_is_static(self, given: JsonSchema) -> None:
@@ -135,8 +135,9 @@ def _respelled(given: JsonSchema) -> JsonSchema:
     if "type" in schema:
         schema["type"] = _kinds(schema["type"])
     if isinstance(schema.get("items"), list):
-        schema["prefixItems"] = schema["items"]
-        schema["items"] = schema.get("additionalItems", True)
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema["additionalItems"]
     for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)

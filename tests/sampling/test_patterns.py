@@ -113,6 +113,8 @@ def test_what_cannot_be_read_is_refused(allowed, pattern, named):
         ("(^|,)a(,|$)", ["a", "x,a", "xa", "a,x", "ax"]),
         ("[$^]a", ["x$ax", "a"]),
         ("", ["", "a"]),
+        (r"^(?=.*[A-Z])(?=.*\d)(?=.{3,4}$).+", ["aB1", "ab1", "B1", "aBc", "aB1aa"]),
+        ("(?=a).b", ["ab", "bb", "xab"]),
     ],
 )
 def test_syntax_that_rust_reads_otherwise(allowed, pattern, replies):

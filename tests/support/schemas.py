@@ -89,6 +89,33 @@ SCHEMAS = {
     "linked list": {"$defs": {"node": record(n=DIGIT, next={"anyOf": [NULL, NODE]})}, **NODE},
     "tree": record(["children"], n=DIGIT, children=array({"$ref": "#"}, maxItems=2)),
     "expression": {"$defs": {"node": {"anyOf": [DIGIT, array(NODE, maxItems=2)]}}, **NODE},
+    "password": text(pattern=r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[@$!])[\w@$!]{8,12}$"),
+    "set of choices": array({"enum": ["a", "ab", 3]}, uniqueItems=True, minItems=2),
+    "int32": integer(format="int32"),
+    "int64": integer(minimum=-(2**63), maximum=2**63 - 1),
+    "huge choice": {"enum": [2**53 + 1, "a\x1b"]},
+    "largest float": number(minimum=0, maximum=1.7976931348623157e308, multipleOf=1),
+    "unknown words": text(format="postcode", maxLength=4, widget="box", contentEncoding="7bit"),
+    "if": record(["zip", "code"], land={"enum": ["US", "CA"]}, zip=DIGIT, code=BOOLEAN)
+    | {
+        "if": {"properties": {"land": {"const": "US"}}},
+        "then": {"required": ["zip"]},
+        "else": {"required": ["code"]},
+    },
+    "not": {"enum": ["a", "b", None], "not": {"const": "a"}},
+    "one of two keys": record("ab", a=DIGIT, b=DIGIT)
+    | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    "dependent keys": record("abc", a=DIGIT, b=DIGIT, c=DIGIT)
+    | {"dependentRequired": {"a": ["b"]}},
+    "two of three keys": record("abc", a=DIGIT, b=DIGIT, c=DIGIT)
+    | {"minProperties": 2, "maxProperties": 2},
+    "keys from a list": {
+        "type": "object",
+        "propertyNames": {"enum": ["a", "b"]},
+        "additionalProperties": DIGIT,
+    },
+    "impossible option": record("a", a=integer(minimum=2, maximum=1), b=DIGIT),
+    "text or more": {"anyOf": [text(maxLength=2), array(DIGIT, minItems=2), DIGIT]},
     "draft 7": {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "definitions": {"flag": BOOLEAN},

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from pyengine.errors import InvalidReplyError
-from pyengine.schemas.json_schema import kind_of
-from pyengine.schemas.schema import DECODER, compiling, object_of
+from pyengine.schemas.schema import DECODER, Schema, compiling, object_of
 from pyengine.schemas.shapes import Shape, shapes_of
 from pyengine.text.tools.definitions import NAME, Tool, ToolCall
 from pyengine.text.tools.syntaxes import CALL_ID, Syntax
@@ -74,22 +73,21 @@ class CallReader:
             key = self._until(">\n")
             text = self._until(XML_CLOSER)
             self._take("\n")
-            yield key, self._bare_value(text, _shapes_of_argument(tool, key))
+            yield key, self._bare_value(text, tool.schema, key)
 
-    def _bare_value(self, text: str, shapes: list[Shape]) -> Any:
+    def _bare_value(self, text: str, schema: Schema, key: str) -> Any:
         """Only the schema tells whether 12 is a number or a string."""
-        if any(text in shape.values for shape in shapes):
-            return text
-        kinds = {shape.kind for shape in shapes}
-        kinds |= {kind_of(value) for shape in shapes for value in shape.values}
-        kinds |= {"integer"} if "number" in kinds else set()
         reader = CallReader(text, self._syntax, self._tools)
-        if "string" not in kinds:
-            return reader._value()
-        with suppress(ValueError):
-            value = reader._value()
-            if reader._at == len(text) and kind_of(value) in kinds - {"string"}:
-                return value
+        with compiling():
+            shapes = _shapes_of_argument(schema, key)
+            if any(text in shape.values for shape in shapes):
+                return text
+            if not any(shape.kind == "string" for shape in shapes):
+                return reader._value()
+            with suppress(ValueError):
+                value = reader._value()
+                if reader._at == len(text) and not isinstance(value, str):
+                    return value if any(schema.fits(value, each.parts) for each in shapes) else text
         return text
 
     def _value(self) -> Any:
@@ -145,11 +143,11 @@ class CallReader:
         return self._text[start:end]
 
 
-def _shapes_of_argument(tool: Tool, key: str) -> list[Shape]:
-    schema = tool.schema
+def _shapes_of_argument(schema: Schema, key: str) -> list[Shape]:
     shapes = []
-    with compiling():
-        for whole in shapes_of(schema, [schema.root, {"type": ["object"]}]):
-            parts = [{"enum": [value.get(key) for value in whole.values]}] if whole.values else []
-            shapes += shapes_of(schema, parts + whole.member(key))
+    for whole in shapes_of(schema, [schema.root, {"type": ["object"]}]):
+        if whole.values:
+            shapes += shapes_of(schema, [{"enum": [value.get(key) for value in whole.values]}])
+        elif key in whole.listed() or whole.is_open():
+            shapes += shapes_of(schema, whole.member(key))
     return shapes
