@@ -29,7 +29,8 @@ def decoder(
             x = block(x, scope)
             residuals.append(x)
         hidden = norm(x, model, final_norm)
-        return Forward(hidden, head(hidden, model), residuals)
+        logits = head(hidden, model) if embeddings.has_head(model) else None
+        return Forward(hidden, logits, residuals)
 
     return forward
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from pyengine.architectures import families
+from pyengine.architectures.layers import hub_rope, rope
+from pyengine.architectures.layers.embeddings import HAS_HEAD, HEAD, TOKEN_TABLE
 from pyengine.architectures.lora import LoraSource, load_adapter
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
 from pyengine.architectures.translation import ModelType, is_tied
+from pyengine.architectures.unknown_keys import check_config_keys, check_gguf_keys, without_keys
 from pyengine.checkpoints import Checkpoint, as_language_model
 from pyengine.errors import ModelFileError
 
@@ -21,6 +25,8 @@ SHORT_NAMES = {
 }
 # These files have the usual tensors, but rotated: their inputs would have to be as well.
 GGUF_REFUSED: dict[str, list[object]] = {"prism.hadamard.version": []}
+CLASSIFIER = re.compile(r"For(Sequence|Token)Classification|RewardModel")
+SCORER = re.compile(r"(score|classifier)\.")
 # sentence-transformers' old flags and new names, and GGUF's numbers for them.
 HUB_POOLINGS = {"mean_tokens": 1, "mean": 1, "cls_token": 2, "cls": 2, "lasttoken": 3}
 
@@ -35,33 +41,41 @@ def describe(
 
     `overrides` sets hyperparameters that the file lacks or has wrong: `context_length`,
     `norm_eps`, `rope_base`, `rope_scale`, `sliding_window`, or a GGUF key without its prefix.
+    None removes a key of the GGUF or the config.
     `lora` is an adapter's path or hub id, or a pair of that and a scale.
     """
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(
-            f'overrides must be a dict such as {{"rope_base": 1e6}}, not {overrides!r}.'
-        )
     checkpoint = as_language_model(checkpoint)
     read = _from_hub if checkpoint.dialect == "hub" else _from_gguf
-    network = read(checkpoint, overrides or {})
+    network = read(checkpoint, _checked(overrides))
     # Asking for these traces the forward pass, and leaves no setting unread or unchecked.
     _ = network.context_length, network.pooling
-    if idle := sorted(network.overridden - network.model.settings.read.keys()):
-        known = ["norm_eps", *SHORT_NAMES, *sorted(network.model.settings.read)]
+    settings = network.model.settings
+    if idle := sorted(network.overridden - settings.read.keys()):
+        known = ["norm_eps", *SHORT_NAMES, *sorted(settings.read)]
         raise ValueError(
             f"This {network.architecture} model has no hyperparameter {', '.join(idle)}. "
             f"overrides takes: {', '.join(known)}."
         )
+    if not network.hub_order:
+        check_gguf_keys(settings)
     return network if lora is None else replace(network, adapter=load_adapter(lora, network))
 
 
-def require_supported(checkpoint: Checkpoint) -> None:
+def require_supported(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> None:
     """Refuse a model that cannot run, by its config or GGUF keys alone. It needs no tensors."""
+    checkpoint = as_language_model(checkpoint) if checkpoint.dialect == "gguf" else checkpoint
     if checkpoint.dialect == "hub":
-        _, hub, stated = _text_model(checkpoint.metadata, checkpoint.name)
-        hub.translate(hub.read(stated))
+        _from_hub(checkpoint, _checked(overrides))  # which builds no forward pass yet
     elif checkpoint.dialect == "gguf":
         families.find(checkpoint.metadata.get("general.architecture", "missing"))
+
+
+def _checked(overrides: object) -> Mapping[str, Any]:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(
+            f'overrides must be a dict such as {{"rope_base": 1e6}}, not {overrides!r}.'
+        )
+    return overrides or {}
 
 
 def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
@@ -71,33 +85,47 @@ def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     architecture = checkpoint.metadata.get("general.architecture", "missing")
     corrections = _corrections(architecture, overrides)
     stated = _prefixed(architecture, corrections)
+    metadata = _without_nulls(checkpoint.metadata | stated)
+    # Stated outright, so that a converted file does not depend on another program's default.
+    if base := families.find(architecture).defaults.get(rope.BASE):
+        metadata.setdefault(f"{architecture}.{rope.BASE}", base)
+    removed = checkpoint.metadata.keys() - metadata.keys()
     return Network(
         architecture,
-        checkpoint.metadata | stated,
+        metadata,
         checkpoint.tensors,
         assumed=checkpoint.assumed.difference(stated),
-        overridden=frozenset(corrections),
+        overridden=frozenset(key for key in corrections if f"{architecture}.{key}" not in removed),
     )
 
 
 def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     architecture, hub, stated = _text_model(checkpoint.metadata, checkpoint.name)
-    corrections = _corrections(architecture, overrides)
-    base = Settings(corrections, overridden=corrections).number("rope.freq_base", 0)
-    config = hub.read(stated, base)
+    present = stated.keys() | hub_rope.stated_keys(Settings(stated)).keys()
+    removable = present - SHORT_NAMES.keys()
+    removed = {key for key, value in overrides.items() if value is None and key in removable}
+    corrections = _corrections(architecture, without_keys(overrides, removed))
+    base = Settings(corrections, overridden=corrections).number(rope.BASE, 0)
+    config = hub.read(without_keys(stated, removed), base)
     keys, factors, promised = hub.translate(config)
-    if "per_layer_config" not in config.read:
-        config.refuse({"per_layer_config": [{}]})
+    check_config_keys(config, hub)
     keys |= _pooling(checkpoint)
 
     tensors = hub.tensors(checkpoint.tensors) | factors
     # Of a tied pair, either may have been saved.
-    if is_tied(config) and "token_embd.weight" not in tensors and "output.weight" in tensors:
-        tensors["token_embd.weight"] = tensors.pop("output.weight").renamed("token_embd.weight")
+    if is_tied(config) and TOKEN_TABLE not in tensors and HEAD in tensors:
+        tensors[TOKEN_TABLE] = tensors.pop(HEAD).renamed(TOKEN_TABLE)
+    # A classifier's or reward model's own head is not run, so its body only embeds.
+    classifies = CLASSIFIER.search(str(checkpoint.metadata.get("architectures")))
+    if classifies:
+        tensors = {name: each for name, each in tensors.items() if not SCORER.match(name)}
+    if HEAD not in tensors and (classifies or not is_tied(config)):
+        keys[HAS_HEAD] = False
 
+    keys = _without_nulls(keys | corrections)
     return Network(
         architecture,
-        {"general.architecture": architecture} | _prefixed(architecture, keys | corrections),
+        {"general.architecture": architecture} | _prefixed(architecture, keys),
         tensors,
         hub_order=True,
         assumed=checkpoint.assumed,
@@ -150,9 +178,13 @@ def _corrections(architecture: str, overrides: Mapping[str, Any]) -> dict[str, A
     corrections = {names.get(name, str(name)): value for name, value in overrides.items()}
     # Saved as a GGUF, these must be floats even if the caller wrote a whole number.
     for key in (names["rope_base"], names["rope_scale"], names["norm_eps"]):
-        if key in corrections:
+        if corrections.get(key) is not None:
             corrections[key] = Settings(corrections, overridden=corrections).number(key)
     return corrections
+
+
+def _without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _prefixed(architecture: str, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyengine.architectures.comparison import first_difference
-from pyengine.architectures.layers.embeddings import POSITION_TABLE
+from pyengine.architectures.layers.embeddings import HAS_HEAD, POSITION_TABLE
 from pyengine.architectures.layers.experts import with_experts_apart, with_experts_stacked
 from pyengine.architectures.lora import merged
 from pyengine.architectures.network import Network
@@ -78,12 +78,13 @@ def _hub_config(network: Network) -> tuple[ModelType, dict[str, Any]]:
 def _difference(network: Network, model_type: ModelType, config: Mapping[str, Any]) -> str | None:
     """Read a config back, and say in what its forward pass differs."""
     keys, factors, promised = model_type.translate(model_type.read(config))
+    keys[HAS_HEAD] = network.has_head
     metadata = {f"{network.architecture}.{key}": value for key, value in keys.items()}
     copy = replace(
         network, metadata=metadata, tensors=_weights(network) | factors, promised=promised
     )
     # LongRoPE has other factors for long contexts.
     for length in network.context_length, min(network.longest_context, copy.longest_context):
-        if subject := first_difference(network.forward(length).logits, copy.forward(length).logits):
+        if subject := first_difference(network.forward(length).output, copy.forward(length).output):
             return subject
     return None

@@ -12,8 +12,13 @@ from pyengine.native.graph import Value
 
 class Forward(NamedTuple):
     hidden: Value  # after the final norm
-    logits: Value
+    logits: Value | None  # None for a model with no head
     residuals: list[Value]  # after each block
+
+    @property
+    def output(self) -> Value:
+        """The last value that the model computes."""
+        return self.logits or self.hidden
 
 
 @dataclass(frozen=True)

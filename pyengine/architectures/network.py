@@ -15,6 +15,7 @@ from pyengine.architectures.scope import Ledger, LowRank, Scope
 from pyengine.architectures.settings import Settings
 from pyengine.architectures.tensors import Order
 from pyengine.checkpoints import Tensor
+from pyengine.errors import UnsupportedModelError
 
 POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "last"}
 
@@ -73,6 +74,18 @@ class Network:
     @property
     def longest_context(self) -> int:
         return self._usual.context.longest
+
+    @property
+    def has_head(self) -> bool:
+        return self._usual.forward.logits is not None
+
+    def require_head(self) -> None:
+        if not self.has_head:
+            raise UnsupportedModelError(
+                "This model was saved without a language-model head (lm_head.weight), as embedding "
+                "and reward models are. It cannot predict tokens, so only `embed` works. To "
+                "generate text, load a model that has its head."
+            )
 
     @property
     def pooling(self) -> str | None:

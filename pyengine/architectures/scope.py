@@ -70,9 +70,10 @@ class Ledger:
     def _error(self, unused: list[str], remark: str = "") -> ModelFileError:
         kinds = {"Missing": self.missing, "Misshapen": self.misshapen, "Unused": unused}
         faults = " ".join(f"{kind}: {listing(names)}." for kind, names in kinds.items() if names)
+        cause = "damaged, or a variant" if self.missing or self.misshapen else "a variant"
         return ModelFileError(
             f"The model's tensors do not fit its architecture. {faults}{remark} "
-            "The file is damaged, or a variant that pyengine does not support."
+            f"The file is {cause} that pyengine does not support."
         )
 
 

@@ -112,7 +112,10 @@ class Settings:
         found = "missing" if value is None else reprlib.repr(value)
         if key in self.overridden:
             return ValueError(f"The override of {key} is {found}; it must be {wanted}.")
-        return ModelFileError(f"The model's {self.prefix}{key} is {found}; it must be {wanted}.")
+        problem = f"The model's {self.prefix}{key} is {found}; it must be {wanted}."
+        if value is None and self.prefix:  # a GGUF's key, so an override can supply it
+            problem += f' If you know it, pass overrides={{"{key}": ...}}.'
+        return ModelFileError(problem)
 
     def _count(self, key: str, value: object, least: int, most: int) -> int:
         if type(value) is not int or not least <= value <= most:

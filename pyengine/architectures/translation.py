@@ -15,12 +15,17 @@ from pyengine.architectures.settings import MAX_LAYERS, Settings
 from pyengine.architectures.tensors import Order
 from pyengine.checkpoints import Tensor
 
-WRAPPING = re.compile(r"(?:(?:model|language_model|transformer)\.)*")
+# What multimodal models, torch.compile, parallel trainers, TRL and PEFT put around a model.
+WRAPPING = re.compile(
+    r"^(?:(?:model|language_model|transformer|module|pretrained_model|base_model|_\w+)\.)+"
+    r"|(?<=\.)(?:_orig_mod|_\w+_wrapped_module)\."
+)
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-# The other senses of a multimodal model, heads that draft tokens, and buffers of old files.
+# A model's other senses, heads that draft tokens or estimate rewards, and saved buffers.
 IRRELEVANT = re.compile(
-    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
-    r"|.*\.(inv_freq|attn\.bias|attn\.masked_bias)$"
+    r"(vision_\w+|visual|audio_\w+|multi_modal_projector|embed_vision|embed_audio)\."
+    r"|(mtp|v_head|value_head)\."
+    r"|.*\.(\w*inv_freq|cos_cached|sin_cached|attn\.bias|attn\.masked_bias|_extra_state)$"
 )
 
 Keys: TypeAlias = dict[str, Any]
@@ -112,8 +117,6 @@ class ModelType:
             for name in [key for key in keys if key.endswith(".weight")]
         }
         promised = {f"blk.{i}.{name}" for name in in_each_block for i in range(keys["block_count"])}
-        if not is_tied(config):
-            promised.add("output.weight")
         return Translated(keys, factors, frozenset(promised))
 
     def config(self, model: Scope) -> Keys:
@@ -150,7 +153,7 @@ class ModelType:
         return next(filter(None, (each.order(model, name) for each in self.translations)), None)
 
     def gguf_name(self, hub_name: str) -> str | None:
-        return _renamed(WRAPPING.sub("", hub_name, count=1), self._gguf_names)
+        return _renamed(WRAPPING.sub("", hub_name), self._gguf_names)
 
     def hub_name(self, name: str) -> str:
         bare = _renamed(name, self._hub_names)
@@ -179,7 +182,7 @@ def is_tied(config: Settings) -> bool:
 
 
 def is_irrelevant(hub_name: str) -> bool:
-    return IRRELEVANT.match(WRAPPING.sub("", hub_name, count=1)) is not None
+    return IRRELEVANT.match(WRAPPING.sub("", hub_name)) is not None
 
 
 def biases(key: str, *matrices: str) -> Translation:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.choosing import WEIGHT_SUFFIXES, Wanted, is_gguf
 from pyengine.checkpoints.folders import open_path
+from pyengine.checkpoints.gguf_dialects import restate_gguf
 
 Source: TypeAlias = str | os.PathLike[str]
 Check: TypeAlias = Callable[[Checkpoint], object]
@@ -64,7 +65,9 @@ def split_tag(source: str, file: str | None = None) -> tuple[str, str | None]:
 
 
 def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
-    """Restate legacy GGML in the gguf dialect and NeMo in the hub dialect, on the same files."""
+    """Restate GGML and any GGUF as llama.cpp's, and NeMo as the hub's, without copying."""
+    if checkpoint.dialect == "gguf":
+        return restate_gguf(checkpoint)
     if checkpoint.dialect == "ggml":
         from pyengine.checkpoints.ggml_dialect import restate_ggml
 

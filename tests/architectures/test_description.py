@@ -12,8 +12,11 @@ from support.variants import (
     LLAMA3,
     ORIGINAL,
     YARN,
+    gguf_checkpoint,
+    hub_checkpoint,
     logits_of,
     network_of,
+    stating,
     write_gguf,
     write_variant,
 )
@@ -22,18 +25,6 @@ from pyengine.architectures import describe, require_supported
 from pyengine.architectures.export import as_gguf
 from pyengine.checkpoints import Tensor, open_checkpoint
 from pyengine.errors import Error, ModelFileError, UnsupportedModelError
-
-
-def hub_checkpoint(family, folder):
-    return open_checkpoint(tiny_model(family, folder))
-
-
-def gguf_checkpoint(family, folder):
-    return open_checkpoint(write_gguf(network_of(tiny_model(family, folder)), folder / "m.gguf"))
-
-
-def stating(checkpoint, keys):
-    return replace(checkpoint, metadata=checkpoint.metadata | keys)
 
 
 def holding(checkpoint, shapes):
@@ -55,7 +46,7 @@ def holding(checkpoint, shapes):
             "model.layers.0.mlp.up_proj.weight",
             "model.layers.0.self_attn.q_norm.weight",
         ),
-        (hub_checkpoint, "lm_head.weight", "model.norm.weight", "score.weight"),
+        (hub_checkpoint, "model.norm.weight", "lm_head.weight", "score.weight"),
     ],
 )
 def test_all_faulty_tensors_are_named_at_once(opened, missing, misshapen, unused, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from dataclasses import replace
 
 import numpy as np
 
@@ -76,6 +77,18 @@ def network_of(source, **options):
     return describe(open_checkpoint(source), **options)
 
 
+def hub_checkpoint(family, folder):
+    return open_checkpoint(tiny_model(family, folder))
+
+
+def gguf_checkpoint(family, folder):
+    return open_checkpoint(write_gguf(network_of(tiny_model(family, folder)), folder / "m.gguf"))
+
+
+def stating(checkpoint, keys):
+    return replace(checkpoint, metadata=checkpoint.metadata | keys)
+
+
 def logits_of(network, tokens=TOKENS, *, chunk=128, threads=1):
     """Drive the executor directly, so that only the description and the kernels are on trial."""
 
@@ -85,7 +98,7 @@ def logits_of(network, tokens=TOKENS, *, chunk=128, threads=1):
     def pages(size):
         return [memory(size) for _ in range(0, len(tokens), PAGE_TOKENS)] if size else []
 
-    plan = Plan([network.forward(len(tokens)).logits], rows=chunk)
+    plan = Plan([network.forward(len(tokens)).output], rows=chunk)
     executor, layout = Executor(plan, threads), plan.layout
     state = (
         pages(layout.page_bytes),

@@ -5,7 +5,7 @@ from functools import partial
 from pyengine.architectures.decoder import DECODER, DENSE, decoder
 from pyengine.architectures.families import llama
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import feed_forward, hub_rope, norms, windows
+from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.embeddings import embed_tokens, lm_head
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
@@ -107,6 +107,7 @@ FAMILY = Family(
     decoder(block, embed=embed, head=head),
     [GEMMA2],
     defaults={
+        rope.BASE: 10000.0,
         **CAPS,
         SCALE: partial(usual_scale, blocks_of_27b=46),
         feed_forward.ACTIVATION: GELU,

@@ -36,6 +36,7 @@ DEFAULTS = gemma2.DEFAULTS | {
 }
 GGUF_DEFAULTS = {
     feed_forward.ACTIVATION: gemma2.GELU,
+    rope.BASE: 1e6,
     rope.WINDOW_BASE: 10000.0,
     windows.PATTERN: PERIOD,
 }

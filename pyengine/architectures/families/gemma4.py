@@ -3,6 +3,8 @@
 Blocks without a window have larger heads than the others.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pyengine.architectures.decoder import decoder
@@ -205,8 +207,21 @@ GEMMA4 = ModelType(
         "sliding_window": 512,
     },
 )
+# The 12B model, whose other senses need no encoders.
+UNIFIED = replace(
+    GEMMA4,
+    name="gemma4_unified_text",
+    wrapper="gemma4_unified",
+    unread={*GEMMA4.unread, "hidden_size_per_layer_input"},
+    defaults={
+        **GEMMA4.defaults,
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+    },
+)
 FAMILY = Family(
     decoder(block, embed=embed, head=gemma2.head),
-    [GEMMA4],
+    [GEMMA4, UNIFIED],
     defaults=gemma3.GGUF_DEFAULTS | {gemma2.SCALE: 1.0},
 )

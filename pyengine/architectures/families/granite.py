@@ -27,7 +27,7 @@ def embed(model: Scope) -> Value:
 
 def block(x: Value, scope: Scope) -> Value:
     share = scope.settings.number("residual_scale")
-    scale = scope.settings.number("attention.scale", 0)
+    scale = scope.settings.number("attention.scale")
     normed = rms_norm(x, scope, "attn_norm")
     x = x + attention(normed, scope, rotate=rope.rotate_adjacent, scale=scale) * share
     return x + gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope) * share
@@ -42,8 +42,5 @@ GRANITE = ModelType(
     [*llama.LAYERS, hub_rope.TRANSLATION, rope.ADJACENT_PAIRS, Translation(numbers=FACTORS)],
     defaults=llama.DEFAULTS | dict.fromkeys(FACTORS, 1.0),
 )
-FAMILY = Family(
-    decoder(block, embed=embed, head=head),
-    [GRANITE],
-    defaults={"embedding_scale": 1.0, "residual_scale": 1.0},
-)
+# Its models differ in all their constants, so none has a default.
+FAMILY = Family(decoder(block, embed=embed, head=head), [GRANITE])

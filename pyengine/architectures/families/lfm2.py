@@ -3,7 +3,7 @@
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import llama
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import convolution, feed_forward, hub_rope, windows
+from pyengine.architectures.layers import convolution, feed_forward, hub_rope, rope, windows
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.heads import KEY_HEADS, hub_key_heads, key_heads
@@ -79,7 +79,7 @@ LFM2 = ModelType(
     wrapper="lfm2_vl",
     spellings={"rms_norm_eps": "norm_eps"},
     synonyms={"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
-    unread={"hidden_act"},
+    unread={"block_norm_eps", "hidden_act"},
     defaults={
         "block_ffn_dim_multiplier": 1.0,
         "conv_L_cache": 3,
@@ -90,4 +90,4 @@ LFM2 = ModelType(
         "tie_word_embeddings": True,
     },
 )
-FAMILY = Family(decoder(block, final_norm="token_embd_norm"), [LFM2])
+FAMILY = Family(decoder(block, final_norm="token_embd_norm"), [LFM2], defaults={rope.BASE: 1e6})

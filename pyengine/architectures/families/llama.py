@@ -48,4 +48,4 @@ MISTRAL = ModelType(
     defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
-FAMILY = Family(forward, [LLAMA, MISTRAL])
+FAMILY = Family(forward, [LLAMA, MISTRAL], defaults={rope.BASE: 10000.0})

@@ -3,7 +3,7 @@
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import stablelm
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import feed_forward, norms
+from pyengine.architectures.layers import feed_forward, norms, rope
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import plain_feed_forward
 from pyengine.architectures.layers.norms import layer_norm
@@ -21,6 +21,7 @@ NEMOTRON = ModelType(
     "nemotron",
     [*stablelm.LAYERS, norms.GAINS_AROUND_ZERO, feed_forward.activation("relu2")],
     spellings={"layer_norm_eps": "norm_eps"},
+    unread={"normalization", "rope_percent", "rope_percentage"},
     defaults={
         "max_position_embeddings": 4096,
         "norm_eps": 1e-5,
@@ -31,6 +32,10 @@ NEMOTRON = ModelType(
 FAMILY = Family(
     decoder(block, norm=layer_norm),
     [NEMOTRON],
-    defaults={feed_forward.ACTIVATION: "relu2"},
+    defaults={
+        rope.BASE: 10000.0,
+        rope.SIZE: rope.share_of_head(0.5),
+        feed_forward.ACTIVATION: "relu2",
+    },
     eps_key=norms.LAYER_EPS,
 )

@@ -43,8 +43,9 @@ FAMILY = Family(
     decoder(block),
     [OLMO2, OLMO3],
     defaults={
+        rope.BASE: 500000.0,
         windows.PATTERN: PERIOD,
         # Windowed blocks have the same base, but no scaling.
-        rope.WINDOW_BASE: lambda settings: settings.get("rope.freq_base"),
+        rope.WINDOW_BASE: lambda settings: settings.get(rope.BASE),
     },
 )

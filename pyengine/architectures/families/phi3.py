@@ -49,4 +49,4 @@ PHI3 = ModelType(
     defaults=llama.DEFAULTS
     | {"max_position_embeddings": 4096, hub_rope.ORIGINAL: 4096, "rms_norm_eps": 1e-5},
 )
-FAMILY = Family(decoder(block), [PHI3])
+FAMILY = Family(decoder(block), [PHI3], defaults={rope.BASE: 10000.0})

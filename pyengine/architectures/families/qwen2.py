@@ -3,7 +3,7 @@
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import llama
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import hub_rope, windows
+from pyengine.architectures.layers import hub_rope, rope, windows
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.norms import rms_norm
@@ -36,4 +36,4 @@ DEFAULTS = llama.DEFAULTS | {
 }
 
 QWEN2 = ModelType("qwen2", [*LAYERS, BIASES], defaults=DEFAULTS)
-FAMILY = Family(decoder(block), [QWEN2])
+FAMILY = Family(decoder(block), [QWEN2], defaults={rope.BASE: 1e6})

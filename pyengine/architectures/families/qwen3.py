@@ -3,6 +3,7 @@
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import qwen2
 from pyengine.architectures.family import Family
+from pyengine.architectures.layers import rope
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
@@ -17,4 +18,4 @@ def block(x: Value, scope: Scope) -> Value:
 
 
 QWEN3 = ModelType("qwen3", qwen2.LAYERS, defaults=qwen2.DEFAULTS | {"head_dim": 128})
-FAMILY = Family(decoder(block), [QWEN3])
+FAMILY = Family(decoder(block), [QWEN3], defaults={rope.BASE: 1e6})

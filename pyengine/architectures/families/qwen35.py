@@ -89,6 +89,7 @@ DEFAULTS = llama.DEFAULTS | {
     "num_key_value_heads": 4,
     "partial_rotary_factor": 0.25,
 }
+GGUF_DEFAULTS = {rope.BASE: 1e7, rope.SIZE: rope.share_of_head(0.25)}
 
 QWEN3_5 = ModelType("qwen3_5_text", [*LAYERS, *DENSE], wrapper="qwen3_5", defaults=DEFAULTS)
-FAMILY = Family(decoder(block), [QWEN3_5])
+FAMILY = Family(decoder(block), [QWEN3_5], defaults=GGUF_DEFAULTS)

@@ -3,7 +3,7 @@
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import llama, qwen2
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import experts, hub_rope, windows
+from pyengine.architectures.layers import experts, hub_rope, rope, windows
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.norms import head_rms_norm, rms_norm
@@ -50,4 +50,4 @@ QWEN3_MOE = ModelType(
     defaults=qwen2.DEFAULTS
     | {"intermediate_size": 6144, "num_experts_per_tok": 8, "num_key_value_heads": 4},
 )
-FAMILY = Family(decoder(block), [QWEN3_MOE])
+FAMILY = Family(decoder(block), [QWEN3_MOE], defaults={rope.BASE: 1e6})

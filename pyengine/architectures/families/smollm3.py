@@ -69,4 +69,4 @@ SMOLLM3 = ModelType(
         "tie_word_embeddings": True,
     },
 )
-FAMILY = Family(decoder(block), [SMOLLM3])
+FAMILY = Family(decoder(block), [SMOLLM3], defaults={rope.BASE: 5e6})

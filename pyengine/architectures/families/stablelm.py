@@ -2,7 +2,7 @@
 
 from pyengine.architectures.decoder import DECODER, DENSE, decoder
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import feed_forward, hub_rope, norms
+from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.heads import full_head_size, query_heads
@@ -52,7 +52,7 @@ STABLELM = ModelType(
         biases("use_qkv_bias", "attn_q", "attn_k", "attn_v"),
         Translation(refused=REFUSED, to_hub=require_plain_shapes),
     ],
-    unread={"attention_bias", "mlp_bias"},
+    unread={"attention_bias", "mlp_bias", "rope_pct"},
     defaults={
         "layer_norm_eps": 1e-5,
         "max_position_embeddings": 4096,
@@ -61,4 +61,9 @@ STABLELM = ModelType(
         "rope_theta": 10000.0,
     },
 )
-FAMILY = Family(decoder(block, norm=layer_norm), [STABLELM], eps_key=norms.LAYER_EPS)
+FAMILY = Family(
+    decoder(block, norm=layer_norm),
+    [STABLELM],
+    eps_key=norms.LAYER_EPS,
+    defaults={rope.BASE: 10000.0, rope.SIZE: rope.share_of_head(0.25)},
+)

@@ -10,6 +10,8 @@ from pyengine.native.graph import Value
 TOKEN_TABLE = "token_embd.weight"
 POSITION_TABLE = "position_embd.weight"
 HEAD = "output.weight"
+# False in a model that was saved without its head. Without this key, it would pass for tied.
+HAS_HEAD = "has_head"
 
 
 def vocabulary_size(model: Scope) -> int:
@@ -31,6 +33,10 @@ def learned_context(model: Scope) -> Context:
     return Context(trained, trained)
 
 
+def has_head(model: Scope) -> bool:
+    return model.settings.flag(HAS_HEAD, True)
+
+
 def lm_head(x: Value, model: Scope, *, precise: bool = False) -> Value:
     """The logits. A model with no matrix of its own for them is tied to its embeddings."""
     if model.has(HEAD):
@@ -42,7 +48,7 @@ def lm_head(x: Value, model: Scope, *, precise: bool = False) -> Value:
 def _to_hub(model: Scope) -> Keys:
     return {
         "vocab_size": vocabulary_size(model),
-        "tie_word_embeddings": not model.has(HEAD),
+        "tie_word_embeddings": has_head(model) and not model.has(HEAD),
         # These are the tokenizer's to say; a class's defaults are those of another vocabulary.
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }

@@ -15,6 +15,18 @@ from pyengine.architectures.settings import MAX_POSITIONS, Settings, unsupported
 from pyengine.architectures.translation import Translation
 
 ORIGINAL = "original_max_position_embeddings"
+SECTIONS = ("rope_scaling", "rope_parameters", FULL, SLIDING)
+# What those may hold, each key with any value or with one of those listed.
+KNOWN_KEYS: dict[str, list[Any] | None] = {
+    **dict.fromkeys(["type", "rope_type", "rope_theta", "partial_rotary_factor", "factor"]),
+    **dict.fromkeys([ORIGINAL, "max_position_embeddings", "attention_factor"]),
+    **dict.fromkeys(["low_freq_factor", "high_freq_factor", "short_factor", "long_factor"]),
+    **dict.fromkeys(["beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"]),
+    **dict.fromkeys(["mrope_section", "mrope_interleaved"]),  # these concern only pictures
+    **dict.fromkeys(["attn_factor", "finetuned"]),  # transformers passes over these
+    "extrapolation_factor": [1],
+    "llama_4_scaling_beta": None,
+}
 UNROTATED = 1e30  # GGUF's divisor for a pair that does not turn
 
 # Each gives GGUF's keys, and its factor tensors as arrays, for `size` rotated values.
@@ -58,6 +70,16 @@ def translation(
         return {"rope_parameters": stated}
 
     return Translation(to_gguf=read, to_hub=write)
+
+
+def stated_keys(config: Settings) -> dict[str, Any]:
+    """All that a config's rope sections hold, for any type of layer."""
+    keys: dict[str, Any] = {}
+    for name in config.values.keys() & SECTIONS:
+        section = Settings(config.section(name))
+        keys |= {key: value for key, value in section.values.items() if key not in SECTIONS}
+        keys |= stated_keys(section)
+    return keys
 
 
 def is_by_layer(config: Settings) -> bool:

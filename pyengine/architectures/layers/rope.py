@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from pyengine.architectures.layers.heads import full_head_size, head_size
 from pyengine.architectures.layers.windows import slides
 from pyengine.architectures.scope import Scope
-from pyengine.architectures.settings import MAX_POSITIONS
+from pyengine.architectures.settings import MAX_POSITIONS, Settings
 from pyengine.architectures.tensors import Order
 from pyengine.architectures.translation import Translation
 from pyengine.errors import ModelFileError
@@ -21,6 +22,8 @@ from pyengine.native.graph import Value
 FACTORS = "rope_freqs.weight"
 SHORT_FACTORS = "rope_factors_short.weight"
 LONG_FACTORS = "rope_factors_long.weight"
+BASE = "rope.freq_base"
+SIZE = "rope.dimension_count"
 WINDOW_BASE = "rope.freq_base_swa"
 REFUSED: dict[str, list[object]] = {
     "rope.scaling.alpha": [0],
@@ -61,6 +64,16 @@ def _adjacent_order(model: Scope, name: str) -> Order | None:
 ADJACENT_PAIRS = Translation(order=_adjacent_order)
 
 
+def share_of_head(share: float) -> Callable[[Settings], int]:
+    """A default of SIZE, for a family whose rope turns only part of each head."""
+
+    def size(settings: Settings) -> int:
+        usual = settings.count("embedding_length") // settings.count("attention.head_count")
+        return int(share * settings.count("attention.key_length", usual))
+
+    return size
+
+
 def context(model: Scope) -> Context:
     """YaRN stretches the trained context. LongRoPE is at its best within the original one."""
     rope = model.shared(Rope)
@@ -78,12 +91,12 @@ class Rope:
         self.settings = settings = model.settings
         settings.refuse(REFUSED)
         whole = full_head_size(model)
-        self.size = settings.count("rope.dimension_count", whole, most=whole)
-        self.base = settings.number("rope.freq_base", 10000.0)
+        self.size = settings.count(SIZE, whole, most=whole)
+        self.base = settings.number(BASE)
         if self.size % 2:
-            raise settings.fault("rope.dimension_count", self.size, "even")
+            raise settings.fault(SIZE, self.size, "even")
         if self.base <= 1:
-            raise settings.fault("rope.freq_base", self.base, "above 1")
+            raise settings.fault(BASE, self.base, "above 1")
         kinds = {kind: kind for kind in ("none", "linear", "yarn", "longrope")}
         self.kind = settings.choice("rope.scaling.type", kinds, "linear")
         factor = settings.number("rope.scaling.factor", 0) or settings.number(

@@ -37,7 +37,7 @@ def cut(forward: Forward, shares: Sequence[float]) -> list[Span]:
             f"There are {len(shares)} ranks, but the model has {layers} layers{sharing}. "
             f"Use at most {len(places) + 1} ranks."
         )
-    values = [[operation.result for operation in each] for each in crossing] + [[forward.logits]]
+    values = [[operation.result for operation in each] for each in crossing] + [[forward.output]]
     edges = _balanced(sizes, places, shares)
     return [Span(range(start, end), values[start], values[end]) for start, end in pairwise(edges)]
 
@@ -45,7 +45,7 @@ def cut(forward: Forward, shares: Sequence[float]) -> list[Span]:
 def _survey(forward: Forward) -> tuple[list[int], list[list[Operation]]]:
     """For each layer: the bytes of its weights, and the earlier results still needed at it."""
     ends = [value.operation.serial for value in forward.residuals[:-1]]
-    operations = operations_behind([forward.logits], set())
+    operations = operations_behind([forward.output], set())
     layer_of = {operation: bisect_left(ends, operation.serial) for operation in operations}
     last_reader = {value.operation: layer_of[each] for each in operations for value in each.values}
     sizes = [0] * len(forward.residuals)
