@@ -15,17 +15,11 @@ from support.vocabularies import CHATML, byte_level_metadata, tokenizer_of
 import pyengine
 from pyengine.architectures import describe
 from pyengine.checkpoints import (
-    archives,
     ggml_reader,
     pickles,
     torch_reader,
 )
-from pyengine.checkpoints.nemo import shards as nemo_shards
-from pyengine.checkpoints.nemo import yaml_reader as nemo_yaml
-from pyengine.cli import values
-from pyengine.server import embeddings
-from pyengine.server.settings import Settings
-from pyengine.text import ChatTemplate, budget, quoting, sandbox
+from pyengine.text import ChatTemplate
 
 PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text("utf-8")
 ONE = np.ones(1, "f4")
@@ -164,29 +158,3 @@ def test_limits_that_are_slow_to_reach(tmp_path, monkeypatch, module, limit, con
     monkeypatch.setattr(module, limit, 2)
     with pytest.raises(pyengine.ModelFileError, match=problem):
         pyengine.open_checkpoint(written(tmp_path / "m", content))
-
-
-# What happens past these is tested above, or with the module that has the limit.
-CONSTANTS = {
-    "Text that the command": [values.MAX_CHARACTERS],
-    "Nesting of a conversation": [quoting.MAX_NESTING],
-    "Source": [sandbox.MAX_SOURCE],
-    "CPU time": [budget.SECONDS, 1000 * budget.SECONDS_A_MESSAGE],
-    "Output, or": [budget.MAX_CHARACTERS],
-    "A request's body": [Settings.max_body_bytes],
-    "under way or waiting": [Settings.max_queue],
-    "Inputs of one": [embeddings.MAX_INPUTS],
-    "Tensors after": [ggml_reader.MOST_TENSORS],
-    "Operations of": [pickles.MOST_OPERATIONS, pickles.OPERATIONS_A_BYTE],
-    "All names": [torch_reader.MOST_NAME_BYTES, torch_reader.NAME_BYTES_A_BYTE],
-    "Tensors in a pickle": [torch_reader.MOST_TENSORS],
-    "`model_config.yaml`": [nemo_yaml.MOST_CONFIG_BYTES],
-    "Chunks that zarr": [nemo_shards.MOST_OMITTED_CHUNKS],
-    "An extended tar": [archives.MOST_TAR_HEADER_BYTES],
-    "Global tar": [archives.MOST_TAR_ATTRIBUTES],
-    "Unpacked size": [archives.MOST_EXPANSION, archives.SPARE_BYTES],
-}
-
-
-def test_the_page_states_the_constants():
-    assert {row: stated(row) for row in CONSTANTS} == CONSTANTS

@@ -330,3 +330,47 @@ def test_an_empty_tokenizer_path_is_not_ignored(folder, tmp_path):
         load(folder, tokenizer="")
     with pytest.raises(ValueError, match="empty"):
         pyengine.convert(folder, tmp_path / "out.gguf", tokenizer="")
+
+
+@pytest.mark.parametrize(
+    ("keyword", "ours"),
+    [
+        ("model_path", "source"),
+        ("n_ctx", "context_length"),
+        ("n_threads", "use threads"),
+        ("n_gpu_layers", "leave it out"),
+        ("lora_path", r"lora=\(path"),
+        ("context_len", "did you mean 'context_length'"),
+    ],
+)
+@pytest.mark.parametrize("call", [pyengine.load, pyengine.inspect])
+def test_another_librarys_keyword_is_answered_with_ours(call, keyword, ours):
+    with pytest.raises(TypeError, match=f"{keyword}.*{ours}"):
+        call(**{keyword: 1})
+
+
+def test_verify_says_when_the_file_has_changed(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    with load(copy) as model:
+        model.verify()
+        with (copy / "model.safetensors").open("ab") as file:
+            file.write(b"more")
+        with pytest.raises(pyengine.ModelFileError, match="overwritten"):
+            model.verify()
+
+
+def test_stop_strings_have_a_limit(model):
+    model.generate("a", max_tokens=1, stop=["x" * 1000] * 64)
+    for stop in (["x"] * 65, "x" * 1001):
+        with pytest.raises(ValueError, match=r"up to 64, each of 1 to 1000"):
+            model.generate("a", stop=stop)
+
+
+def test_a_started_message_is_continued_but_not_into_a_schema(model):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]
+    prompt = model.render(chat, continue_final_message=True)
+    assert model.detokenize(prompt, special=True).endswith("assistant\nWell,")
+    reply = model.chat(chat, continue_final_message=True, **EXACT)
+    assert outcome(reply) == afresh(model, prompt, **EXACT)
+    with pytest.raises(ValueError, match="cannot go with schema"):
+        model.chat(chat, continue_final_message=True, schema=["yes"])

@@ -4,20 +4,20 @@ from support import real
 from support.runtime import in_child, load, pool_of, random_tokens
 
 import pyengine
-from pyengine.runtime.loading.memory import parse_limit
+from pyengine.runtime.loading.memory import parse_size
 
 
 @pytest.mark.parametrize(
     ("limit", "size"), [(4096, 4096), ("512MB", 512e6), ("1.5 GiB", 1.5 * 2**30), ("900m", 9e8)]
 )
 def test_sizes(limit, size):
-    assert parse_limit(limit) == size
+    assert parse_size("memory_limit", limit) == size
 
 
 @pytest.mark.parametrize("limit", ["lots", "", -1, True, "5 MBit"])
 def test_what_is_no_size_is_refused(limit):
     with pytest.raises(ValueError, match="memory_limit"):
-        parse_limit(limit)
+        parse_size("memory_limit", limit)
 
 
 def test_a_limit_that_cannot_be_kept_is_refused_with_the_numbers(folders):
@@ -53,7 +53,7 @@ def test_rows_that_must_be_padded_count_twice(folders):
 
 
 def test_grammars_are_paid_for_once_out_of_the_limit(folders):
-    with load(folders(), memory_limit=pyengine.inspect(folders()).memory.total) as model:
+    with load(folders(), memory_limit="200MB") as model:
         limits = [pool_of(model).limit]
         for _ in range(2):
             assert model.generate("a", schema=["yes"]).parsed == "yes"

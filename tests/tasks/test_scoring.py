@@ -39,6 +39,20 @@ def test_a_score_is_the_softmax_of_the_logits(model):
     assert model.score(np.array(ids)) == score
 
 
+def test_alternatives_are_the_likeliest_tokens_of_each_position(model):
+    ids = model.tokenize(TEXT)
+    rows = log_softmax(model.logits(ids))[:-1]
+    score = model.score(ids, alternatives=3)
+    assert [(e.token, e.logprob) for e in score.entries] == list(
+        zip(ids[1:], score.logprobs, strict=True)
+    )
+    for entry, row in zip(score.entries, rows, strict=True):
+        best = np.argsort(-row)[:3]
+        assert [each.token for each in entry.top] == best.tolist()
+        assert [each.logprob for each in entry.top] == pytest.approx(row[best], abs=1e-5)
+    assert model.score(ids).entries is None
+
+
 def test_context_conditions_the_text_and_is_not_scored(model):
     whole, part = model.score("One, two"), model.score(" two", context="One,")
     assert model.detokenize(part.tokens) == " two"

@@ -22,14 +22,16 @@ from pyengine.runtime.state import Pool
 LEAST_CONTEXT = 256  # tokens; a model with less room is of no use
 
 # Resident sizes, measured on Linux.
-MATCHER_BYTES = 250_000  # a reply's place in its grammar
 LOGPROB_BYTES = 170
+_MATCHER_BYTES = 250_000  # a reply's place in its grammar
+_MATCHER_BYTES_PER_CHARACTER = 40  # of the grammar
 _REQUEST_BYTES = 4000
 _TOKEN_BYTES = 400  # its id, its piece of the transcript, and its n-grams for speculation
 _REPLY_BYTES = 1000
 _REPLY_TOKEN_BYTES = 45
 _FLOAT_BYTES = 32
 _INDEX_BYTES_PER_VOCABULARY_TOKEN = 600
+_SCHEMA_LIBRARIES_BYTES = 18_000_000  # llguidance, jsonschema and pydantic
 _ADDRESS_SPACE_TO_COMPILE = 32 << 20
 
 
@@ -39,7 +41,11 @@ def megabytes(size: float) -> str:
 
 def allowance(context_length: int) -> int:
     """What a memory estimate sets aside for calls, so that they leave a full context its room."""
-    return 8 * MATCHER_BYTES + _TOKEN_BYTES * context_length
+    return 8 * _MATCHER_BYTES + _TOKEN_BYTES * context_length
+
+
+def matcher_bytes(grammar: str) -> int:
+    return _MATCHER_BYTES + _MATCHER_BYTES_PER_CHARACTER * len(grammar)
 
 
 def result_bytes(result: object) -> int:
@@ -89,6 +95,7 @@ class Budget:
         self._context_length = info.context_length
         self._allowance = allowance(info.context_length)
         self._index_bytes = _INDEX_BYTES_PER_VOCABULARY_TOKEN * info.vocabulary_size
+        self._index_bytes += _SCHEMA_LIBRARIES_BYTES
         self._indexed = False
         self._strict = strict
         self.ledger = ledger = Ledger(state_bytes, self._allowance)
@@ -99,12 +106,14 @@ class Budget:
     def limit(self) -> float:
         return self._pool.limit
 
-    def longest(self, prompt_length: int = 0, reply_token_bytes: int = 0) -> int:
+    def longest(
+        self, prompt_length: int = 0, working_bytes: int = 0, reply_token_bytes: int = 0
+    ) -> int:
         """The most tokens that one sequence can reach. No other call makes a difference."""
 
         def needs(length: int) -> int:
             reply = reply_token_bytes * max(0, length - prompt_length)
-            held = _REQUEST_BYTES + MATCHER_BYTES + _TOKEN_BYTES * length + reply
+            held = _REQUEST_BYTES + working_bytes + _TOKEN_BYTES * length + reply
             return self._state_bytes(length) + max(0, held - self._allowance)
 
         if needs(self._context_length) <= self.limit:

@@ -12,7 +12,7 @@ from pyengine.errors import InvalidReplyError
 from pyengine.runtime.calls import shutdown
 from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.batch import Work
-from pyengine.runtime.calls.budget import LOGPROB_BYTES, MATCHER_BYTES, ChargedRequest
+from pyengine.runtime.calls.budget import LOGPROB_BYTES, ChargedRequest, matcher_bytes
 from pyengine.runtime.calls.inputs import Inputs, TextOrTokens
 from pyengine.runtime.generation import Generation
 from pyengine.runtime.reply import Reply, merged
@@ -34,22 +34,22 @@ class ChargedGeneration(ChargedRequest, Generation):
         self.recount()
 
     def end(self, error: BaseException | None = None) -> None:
-        self._show_text(error)
+        if isinstance(error, InvalidReplyError):
+            self._show_text(error)
         super().end(error)
 
     def reply(self) -> Reply:
         try:
             return super().reply()
-        except InvalidReplyError as error:
+        except ValueError as error:  # InvalidReplyError, or that of the user's own validator
             self._show_text(error)
             raise
 
     def work(self) -> Work[Reply]:
         return [self], self.reply
 
-    def _show_text(self, error: BaseException | None) -> None:
-        if isinstance(error, InvalidReplyError) and not error.text:
-            error.text = merged(self.transcript.deltas).text
+    def _show_text(self, error: ValueError) -> None:
+        vars(error).setdefault("text", merged(self.transcript.deltas).text)
 
 
 class Generations:
@@ -152,38 +152,30 @@ class Generations:
         advice: str = "",
     ) -> ChargedGeneration:
         self._inputs.check(tokens, advice=advice)
-        logprobs = options["logprobs"]
-        reply_token_bytes = 0 if logprobs is None else LOGPROB_BYTES * (1 + logprobs)
-        room = 0
-        if options["max_tokens"] != 0:
-            room = self._room_for_reply(len(tokens), reply_token_bytes, advice)
+        if len(tokens) == self._info.context_length and options["max_tokens"] != 0:
+            problem = f"The input's {len(tokens)} tokens leave none for a reply"
+            raise self._inputs.overflow(problem, advice)
         tools, reasoning = (chat[1], chat[0].reasoning) if chat else (None, None)
         with shutdown.awaited_at_exit():
             constraint = self._grammars.constraint(options["schema"], tools, reasoning)
+        working_bytes = matcher_bytes(constraint.grammar.text) if constraint else 0
+        logprobs = options["logprobs"]
+        reply_token_bytes = 0 if logprobs is None else LOGPROB_BYTES * (1 + logprobs)
+        longest = self._budget.longest(len(tokens), working_bytes, reply_token_bytes)
+        room = max(0, longest - len(tokens))
+        if room == 0 and options["max_tokens"] != 0:
+            raise MemoryError(
+                f"No memory for the state of {len(tokens)} tokens and a reply: there is room for "
+                f"{longest}. Use a shorter prompt or kv_type='Q8_0', or allow more memory{advice}."
+            )
         sampler = Sampler(options, tokens, self._info.vocabulary_size)
         speculator = self._speculator(tokens, sampler, options) if options["speculate"] else None
         transcript = Transcript(self._tokenizer, options, chat)
         generation = ChargedGeneration(
             tokens, options, room, sampler, transcript, constraint, speculator
         )
-        generation.cache_scope = options["cache_scope"]
-        matcher_bytes = MATCHER_BYTES if constraint else 0
-        generation.charge(self._budget.ledger, matcher_bytes, reply_token_bytes)
+        generation.charge(self._budget.ledger, working_bytes, reply_token_bytes)
         return generation
-
-    def _room_for_reply(self, length: int, reply_token_bytes: int, advice: str) -> int:
-        """How many tokens may follow a prompt of this length, in the context and in memory."""
-        if length == self._info.context_length:
-            raise self._inputs.overflow(
-                f"The input's {length} tokens leave none for a reply", advice
-            )
-        longest = self._budget.longest(length, reply_token_bytes)
-        if longest <= length:
-            raise MemoryError(
-                f"No memory for the state of {length} tokens and a reply: there is room for "
-                f"{longest}. Use a shorter prompt or kv_type='Q8_0', or allow more memory{advice}."
-            )
-        return longest - length
 
     def _speculator(self, prompt: list[int], sampler: Sampler, options: Options) -> Speculator:
         drafters: list[Drafter] = [NgramDrafter(prompt)]

@@ -10,7 +10,7 @@ from pyengine.runtime.calls.budget import LEAST_CONTEXT, megabytes
 from pyengine.runtime.info import MemoryEstimate, ModelInfo
 from pyengine.runtime.loading.blueprint import Blueprint
 from pyengine.runtime.loading.device import device_budget
-from pyengine.runtime.loading.memory import combined, parse_limit
+from pyengine.runtime.loading.memory import combined, parse_size
 from pyengine.runtime.loading.settings import LoadSettings
 
 # The system drops mapped weights and reads them again, so a model larger than the device still
@@ -30,7 +30,8 @@ class Fit:
         self._draft = draft
         limit = settings.get("memory_limit")
         self.strict = limit is not None
-        self._budget = device_budget() if limit is None else parse_limit(limit)
+        self._budget = device_budget() if limit is None else parse_size("memory_limit", limit)
+        self._reserved = parse_size("reserved_memory", settings.get("reserved_memory") or 0)
         self._least = settings.get("context_length") or min(model.context_length, LEAST_CONTEXT)
         self._fitting = self._fitting_context()
         self._fits = self._fitting >= self._least
@@ -76,7 +77,10 @@ class Fit:
 
     def _needs(self, length: int) -> MemoryEstimate:
         memory = self._model.memory(length)
-        return combined(memory, self._draft.memory(length)) if self._draft else memory
+        if self._draft:
+            memory = combined(memory, self._draft.memory(length))
+        reserved = self._reserved
+        return replace(memory, overhead=memory.overhead + reserved, total=memory.total + reserved)
 
     def _shortest(self) -> int:
         return min(self._model.context_length, LEAST_CONTEXT)

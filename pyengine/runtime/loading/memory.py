@@ -26,10 +26,10 @@ _MOST_WORKING_BYTES = 20_000_000
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE)
 
 
-def parse_limit(limit: int | str) -> int:
+def parse_size(name: str, size: int | str) -> int:
     """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
-    if not (found := _SIZE.fullmatch(str(limit).strip())):
-        raise ValueError(f'memory_limit must be bytes or a size such as "512MB", not {limit!r}')
+    if not (found := _SIZE.fullmatch(str(size).strip())):
+        raise ValueError(f'{name} must be bytes or a size such as "512MB", not {size!r}')
     number, prefix, binary = found.groups()
     power = " KMGT".index((prefix or " ").upper())
     return int(float(number) * (1024 if binary else 1000) ** power)

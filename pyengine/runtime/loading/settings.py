@@ -69,6 +69,7 @@ class InspectSettings(TypedDict, total=False):
     quantize: Annotated[str | None, "Turn the weights into this type, such as Q8_0 or Q4_K_M"]
     kv_type: Annotated[KvType, "F16, or Q8_0 for a KV cache of about half the size"]
     memory_limit: Annotated[int | str | None, "Stay within this much memory, such as 900MB"]
+    reserved_memory: Annotated[int | str | None, "Leave this much of it to the rest of the program"]
     overrides: Annotated[
         Mapping[str, object] | None, "Hyperparameters that the file lacks or has wrong"
     ]
