@@ -57,6 +57,14 @@ class Rules:
         # The lexer is greedy and never backs up, so it must find the closer by itself.
         return " ".join([self.terminal(f"{body} {first}"), *rest])
 
+    def value_until(self, text: str, closer: str) -> str:
+        """As `until`, but ends at the first match. There a `maxLength` would exhaust the lexer."""
+        if self._atoms(closer) != [quoted(closer)]:
+            return self.until(text, closer)
+        name = f"lazy{next(self._numbers)}"
+        self.rule(f"{text} {quoted(closer)}", f"{name}[lazy]")
+        return name
+
     def _atoms(self, text: str) -> list[str]:
         return [quoted(p) if isinstance(p, str) else f"<[{p}]>" for p in self._split(text)]
 

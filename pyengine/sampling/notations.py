@@ -114,7 +114,7 @@ class _XmlArguments(JsonValues):
                 others.append(shape)
         options = [f"{body} {quoted(XML_CLOSER)}" for body in self._values.options(others)]
         if any(texts):
-            options.append(self.rules.until(either(*filter(None, texts)), XML_CLOSER))
+            options.append(self.rules.value_until(either(*filter(None, texts)), XML_CLOSER))
         return f'{key} {self.rules.rule(either(*options))} "\\n"' if options else None
 
     def _bare(self, value: Any) -> list[str]:
@@ -144,4 +144,4 @@ class _GemmaValues(_BareKeys):
         return options + ([self.rules.rule(self._in_quotes(either(*texts)))] if texts else [])
 
     def _in_quotes(self, text: str) -> str:
-        return f"{self.rules.literal(self._quote)} {self.rules.until(text, self._quote)}"
+        return f"{self.rules.literal(self._quote)} {self.rules.value_until(text, self._quote)}"

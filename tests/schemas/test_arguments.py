@@ -85,6 +85,7 @@ def test_a_walk_through_a_parameter_is_valid(family, name, use, constrain, token
         (record(a=text()), {"a": ""}),
         (record(a=text()), {"a": ' "x" \\n\n  y\n'}),
         (record(o=record(s=text(maxLength=65536, pattern=r"\S"))), {"o": {"s": " a "}}),
+        (record(a=text(minLength=1, maxLength=4000), b=DIGIT), {"a": "x\n</p>\n" * 9, "b": 1}),
         (record("a", a={"not": {}}), {}),
     ],
     ids=lambda value: str(value)[-50:],

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from pyengine.text.streaming import StopStrings
 from pyengine.text.tools.definitions import Tool, ToolCall
-from pyengine.text.tools.syntaxes import CALL_ID as CALL_ID
 from pyengine.text.tools.syntaxes import Syntax
 
 
