@@ -39,7 +39,6 @@ struct Product {
     int rows, columns, tokens;
     const void **inputs;
     float **outputs;
-    bool patient;  // one token should prefetch slowly
 };
 
 struct WeightFormat {

@@ -18,7 +18,7 @@ INLINE void accumulate_tile(Floats (&sums)[ROWS][VECTORS], const float *const (&
         Floats vectors[VECTORS];
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
         UNROLLED_FOR (int done = 0; done < ahead_step; done += CACHE_LINE)
-            prefetch_line<(ROWS < TILE_QUERIES) * SHORT_PAUSE>(ahead,
+            prefetch_line<(ROWS < TILE_QUERIES) * PAUSE_CYCLES>(ahead,
                                                                smaller(ahead_step, CACHE_LINE));
         UNROLLED_FOR (int r = 0; r < ROWS; r++)
             UNROLLED_FOR (int v = 0; v < VECTORS; v++)

@@ -19,12 +19,10 @@ Floats multiply_directly(Rows rows, const Product &product, const uint8_t *next)
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
     Lookahead ahead(next, (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS);
     auto *input = (const typename Block::Input *)product.inputs[0];
-    bool patient = PAUSES && product.patient;
     Floats sum[1][1] = {};
     for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
-            if (patient) ahead.advance<LONG_PAUSE>(1);
-            else ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(1);
+            ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(1);
             Block::accumulate(sum, &block, {input++});
         });
     return sum[0][0];
@@ -39,7 +37,7 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename For
     Lookahead ahead = lookahead;
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
         Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
-            ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(UNPACKING_WORK);
+            ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(UNPACKING_WORK);
             *panel = block;
             panel += TILE_GROUPS;
         });

@@ -14,7 +14,6 @@ from pyengine.native.attention import AttentionPhase
 from pyengine.native.contention import TeamSize
 from pyengine.native.kernels import TARGET
 from pyengine.native.matmul import MatmulPhase
-from pyengine.native.pace import Pace
 from pyengine.native.rows import RecurrentPhase, RowPhase
 from pyengine.native.schedule import Kind
 
@@ -53,7 +52,7 @@ _PHASES = {
 
 cdef class Executor:
     cdef Binder binder
-    cdef object plan, team_size, pace
+    cdef object plan, team_size
     cdef list phases, inputs, outputs
     cdef PyObject **phase_list
     cdef int phase_count
@@ -70,7 +69,6 @@ cdef class Executor:
         cdef Binder binder = Binder(plan, find_target(target or TARGET))
         self.plan, self.binder = plan, binder
         self.team_size = TeamSize(threads if WITH_OPENMP else 1)
-        self.pace = Pace()
         self._bind_phases()
         self._hire(threads)
         self.current.rows = <Row *>binder.allocate(plan.rows * sizeof(Row))
@@ -116,7 +114,6 @@ cdef class Executor:
         self.interrupted.store(0)
         self._describe(segments)
         self._fill(inputs)
-        self.current.patient = self.pace.patient
         cdef int i, threads = self.team_size.current
         for i in range(threads):
             self.workers[i].passed = self.workers[i].slept = self.workers[i].starved = 0
@@ -130,8 +127,6 @@ cdef class Executor:
             raise InterruptedError("The step was interrupted")
         starved = sum([self.workers[i].starved for i in range(threads)])
         self.team_size.record(self.elapsed * 1e-9, starved * 1e-9)
-        if self.current.row_count == self.current.wanted == 1:
-            self.pace.record(self.elapsed * 1e-9)
         return [output[:self.current.wanted] for output in self.outputs]
 
     def interrupt(self):

@@ -30,7 +30,6 @@ cdef extern from "kernels.h" nogil:
         int rows, columns, tokens
         const void **inputs
         float **outputs
-        bint patient
 
     struct WeightFormat:
         const char *name

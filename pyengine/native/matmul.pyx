@@ -132,7 +132,6 @@ cdef void **_sort_tokens(const Matmul *matmul, const Step *step, Worker *worker,
     for i in range(matmul.matrix_count):
         jobs[i].product = matmul.shape
         jobs[i].product.weights = matmul.matrices[i]
-        jobs[i].product.patient = step.patient
     for row in range(rows):
         for slot in range(matmul.slots):
             jobs[_chosen(matmul, step, worker, row, slot)].product.tokens += 1

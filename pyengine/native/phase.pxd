@@ -22,7 +22,6 @@ cdef struct Step:
     Row *rows
     Sequence *sequences
     int row_count, wanted, sequence_count
-    bint patient
     float *summaries  # for attention that threads share by spans
     size_t summary_floats
 
