@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -78,9 +80,9 @@ class BuildWithTargets(build_ext):
     def accepts(self, flags: list[str], link_flags: list[str], code: str) -> bool:
         linker = self.compiler.linker_so
         if sys.platform == "darwin":
-            from _osx_support import compiler_fixup
-
-            linker = compiler_fixup(linker, [])  # applies ARCHFLAGS
+            # Python's own -arch flags may name CPU families that ARCHFLAGS leaves out.
+            linker = shlex.split(re.sub(r"-arch \S+", "", shlex.join(linker)))
+            linker += shlex.split(os.environ["ARCHFLAGS"])
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
             source.write_text(code, encoding="utf-8")

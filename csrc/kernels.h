@@ -44,8 +44,8 @@ struct Product {
 struct WeightFormat {
     const char *name;
     int block_values, block_bytes;
-    const char *rounding;  // the row kernel that prepares its inputs; empty if they stay floats
-    int input_bytes;       // for each block
+    const char *input_quantizer;  // a row kernel's name; empty if activations stay floats
+    int input_bytes;              // for each block
     // Computes one strip of rows, and prefetches a strip's worth of bytes from `upcoming`.
     void (*multiply)(const Product *product, int strip, const uint8_t *upcoming, void *scratch);
     RowKernel decode_row;  // inputs: the row's bytes, the codebook
@@ -66,7 +66,7 @@ struct Attention {
 struct CacheFormat {
     const char *name;
     size_t (*head_bytes)(int head_size);  // of one head in one page
-    RowKernel remember;
+    RowKernel write_kv;
     void (*summarize)(const Attention *attention, int span, float *summaries);
 };
 

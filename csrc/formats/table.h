@@ -12,7 +12,7 @@
 template <class Stored, class Format = Stored, class Block = typename Format::Block>
 constexpr WeightFormat describe(const char *name) {
     int input_bytes = Format::VALUES / Block::COLUMNS * sizeof(typename Block::Input);
-    return {name,        Format::VALUES,   Format::BYTES,     Block::ROUNDING,
+    return {name,        Format::VALUES,   Format::BYTES,     Block::INPUT_QUANTIZER,
             input_bytes, multiply<Format>, decode_row<Stored>};
 }
 

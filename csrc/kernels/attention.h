@@ -73,7 +73,7 @@ struct SpanTile {
     }
 
     // Turns one query's scores to weights, which are exactly zero where it does not see.
-    void soften(int r, float *terms) {
+    void softmax(int r, float *terms) {
         float *scores = weights[r], cap = attention.cap;
         int from = first / LANES * LANES, own_first = first_for(r), own_end = end_for(r);
         Floats peaks = splat(-INFINITY), totals = {};
@@ -126,7 +126,7 @@ struct SpanTile {
             return;
         }
         score();
-        for (int r = 0; r < ROWS; r++) soften(r, summaries + r * stride + size);
+        for (int r = 0; r < ROWS; r++) softmax(r, summaries + r * stride + size);
         int dimension = 0;
         for (; dimension + WIDTH <= size; dimension += WIDTH)
             weigh<TILE_VECTORS>(dimension, summaries, stride);
@@ -169,7 +169,7 @@ void finish_summary(float *out, const float *total, int head_size) {
 }
 
 constexpr CacheFormat CACHE_FORMATS[] = {
-    {"F16", HalfCache::head_bytes, remember<HalfCache>, summarize<HalfCache>},
-    {"Q8_0", ByteCache::head_bytes, remember<ByteCache>, summarize<ByteCache>},
+    {"F16", HalfCache::head_bytes, write_kv<HalfCache>, summarize<HalfCache>},
+    {"Q8_0", ByteCache::head_bytes, write_kv<ByteCache>, summarize<ByteCache>},
     {},
 };

@@ -12,7 +12,7 @@ using StripSums = Floats[TILE_GROUPS];  // of one token
 template <int LARGEST, int ZERO, int SCALES = 1, bool OFFSETS = false>
 struct CodeBlock {
     using Input = QuantizedBlock;
-    static constexpr const char *ROUNDING = "quantize";
+    static constexpr const char *INPUT_QUANTIZER = "quantize";
     static constexpr int COLUMNS = BLOCK_COLUMNS, PANEL_KB = 20;
 
     Words codes[8];  // four columns in each
@@ -71,7 +71,7 @@ INLINE Words from_signed(Words codes) { return codes ^ (SIGNED_BIAS * 0x01010101
 // weight = scale * code, where a code is an int16.
 struct ShortBlock {
     using Input = ShortInputs;
-    static constexpr const char *ROUNDING = "shorten";
+    static constexpr const char *INPUT_QUANTIZER = "quantize_int16";
     static constexpr int COLUMNS = BLOCK_COLUMNS, PANEL_KB = 32;
 
     Words codes[16];  // two columns in each
@@ -103,7 +103,7 @@ struct ShortBlock {
 
 // Its arithmetic is in float_sums.h.
 struct FloatBlock {
-    static constexpr const char *ROUNDING = "";
+    static constexpr const char *INPUT_QUANTIZER = "";
     static constexpr int COLUMNS = 16;
     static constexpr int PANEL_KB = TILE_GROUPS * LANES;  // 256 columns; inputs need room too
     struct Input {

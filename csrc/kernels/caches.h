@@ -86,7 +86,7 @@ struct ByteCache {
 
 // inputs: keys, values; sizes: heads, head size; state: this layer's part of the token's page
 template <class Cache>
-void remember(const RowCall *call) {
+void write_kv(const RowCall *call) {
     int head_size = call->sizes[1], slot = call->position % PAGE_TOKENS;
     for (int head = 0; head < call->sizes[0]; head++) {
         Cache cache((uint8_t *)call->state + head * Cache::head_bytes(head_size), head_size);

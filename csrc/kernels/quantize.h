@@ -73,7 +73,7 @@ INLINE Floats leading_power(Floats values) {
 
 // Each code is under 2^15, and their magnitudes sum to at most 2^16: so the dot product with any
 // int16 weights fits an int32.
-void shorten(const RowCall *call) {
+void quantize_int16(const RowCall *call) {
     constexpr float ROUNDING_ROOM = 1 + 0x1p-11f;
     ShortInputs *blocks = (ShortInputs *)call->out;
     for (int i = 0, count = call->width * sizeof(float) / sizeof *blocks; i < count; i++) {

@@ -28,7 +28,7 @@ constexpr NamedKernel ROW_KERNELS[] = {
     {"rope_halves", rope<false>},
     {"quantize", quantize},
     {"quantize_twice", quantize_twice},
-    {"shorten", shorten},
+    {"quantize_int16", quantize_int16},
     {"route", route},
     {"mix", mix},
     {"convolve", convolve},

@@ -6,18 +6,20 @@ from bisect import bisect_left
 
 import numpy as np
 
-from pyengine.native.graph import Operation, Value
+from pyengine.native.graph import Kernel, Operation, Value
 from pyengine.native.schedule import operations_behind
 
 # What a user would call the settings that these kernels take.
 SUBJECTS = {
-    "attend": "attention scale or cap",
-    "remember": "sliding window",
-    "rotation": "rope",
-    "rope_adjacent": "rope",
-    "rope_halves": "rope",
-    "scale": "constant factors",
-    **dict.fromkeys(["gelu", "gelu_tanh", "relu_squared", "silu"], "activation"),
+    Kernel.ATTEND: "attention scale or cap",
+    Kernel.WRITE_KV: "sliding window",
+    Kernel.ROTATION: "rope",
+    Kernel.ROPE_ADJACENT: "rope",
+    Kernel.ROPE_HALVES: "rope",
+    Kernel.SCALE: "constant factors",
+    **dict.fromkeys(
+        [Kernel.GELU, Kernel.GELU_TANH, Kernel.RELU_SQUARED, Kernel.SILU], "activation"
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 from pyengine.native import ops
 from pyengine.native.executor import HAS_OPENMP, Executor
-from pyengine.native.graph import Value
+from pyengine.native.graph import Kernel, Value
 from pyengine.native.kernels import PAGE_TOKENS, TARGET, WEIGHT_TYPES, all_finite, top_k
 from pyengine.native.plan import Plan
 from pyengine.native.state import Segment, StateLayout
@@ -13,6 +13,7 @@ __all__ = [
     "TARGET",
     "WEIGHT_TYPES",
     "Executor",
+    "Kernel",
     "Plan",
     "Segment",
     "StateLayout",

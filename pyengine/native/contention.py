@@ -16,7 +16,7 @@ class TeamSize:
         self._size = self._most = most
         self._elapsed = self._starved = self._retry_at = 0.0
         self._retry_after = FIRST_RETRY
-        self._suffered = False
+        self._starved_before = False
 
     @property
     def current(self) -> int:
@@ -35,9 +35,10 @@ class TeamSize:
         self._elapsed = self._starved = 0.0
         if idle_threads <= TOLERATED:
             if self._size == self._most:
-                self._retry_after, self._suffered = FIRST_RETRY, False
-        elif not self._suffered:
-            self._suffered = True  # once may be page faults, or a thread being started
+                self._retry_after = FIRST_RETRY
+                self._starved_before = False
+        elif not self._starved_before:
+            self._starved_before = True  # a single case may be due to page faults
         elif self._size > 1:
             self._size = max(1, self._size - max(1, round(idle_threads)))
             self._retry_at = monotonic() + self._retry_after

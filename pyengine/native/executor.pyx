@@ -12,6 +12,7 @@ from pyengine.native.team cimport Worker, nanoseconds, wait_for_team
 
 from pyengine.native.attention import AttentionPhase
 from pyengine.native.contention import TeamSize
+from pyengine.native.graph import Kernel
 from pyengine.native.kernels import TARGET
 from pyengine.native.matmul import MatmulPhase
 from pyengine.native.rows import RecurrentPhase, RowPhase
@@ -67,10 +68,11 @@ cdef class Executor:
         if threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         cdef Binder binder = Binder(plan, find_target(target or TARGET))
-        self.plan, self.binder = plan, binder
+        self.plan = plan
+        self.binder = binder
         self.team_size = TeamSize(threads if WITH_OPENMP else 1)
         self._bind_phases()
-        self._hire(threads)
+        self._make_workers(threads)
         self.current.rows = <Row *>binder.allocate(plan.rows * sizeof(Row))
         self.current.sequences = <Sequence *>binder.allocate(plan.rows * sizeof(Sequence))
         self.current.summaries = <float *>binder.allocate(SUMMARY_FLOATS * sizeof(float))
@@ -94,19 +96,21 @@ cdef class Executor:
         limits = [MAX_POSITIONS, MAX_POSITIONS]
         for each in self.plan.phases:
             for operation in each.operations:
-                if operation.kernel == "embed":
+                if operation.kernel is Kernel.EMBED:
                     [by_position] = operation.sizes
                     limits[by_position] = min(limits[by_position], operation.weights[0].shape[0])
         self.token_limit, self.position_limit = limits
 
-    cdef void _hire(self, int threads) except *:
+    cdef void _make_workers(self, int threads) except *:
         cdef Worker *worker
         cdef int i
         scratch_bytes = max([(<Phase>phase).scratch_bytes for phase in self.phases], default=0)
         self.workers = <Worker *>self.binder.allocate(threads * sizeof(Worker))
         for i in range(threads):
             worker = &self.workers[i]
-            worker.team, worker.index, worker.interrupted = self.workers, i, &self.interrupted
+            worker.team = self.workers
+            worker.index = i
+            worker.interrupted = &self.interrupted
             worker.values = self.binder.allocate(self.plan.buffers.private_bytes)
             worker.scratch = self.binder.allocate(scratch_bytes)
 

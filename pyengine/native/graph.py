@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -27,6 +28,42 @@ class Weights(Protocol):
     def data(self) -> NDArray[np.uint8]: ...
 
 
+class Kernel(StrEnum):
+    """What an operation computes."""
+
+    INPUT = auto()  # nothing: the caller of the step supplies the value
+    EMBED = auto()
+    MATMUL = auto()
+    WRITE_KV = auto()
+    ATTEND = auto()
+    # The rest are the entries of csrc/kernels/row_table.h.
+    ADD = auto()
+    MULTIPLY = auto()
+    SCALE = auto()
+    TAKE = auto()
+    PAD = auto()
+    EXP = auto()
+    GELU = auto()
+    GELU_TANH = auto()
+    RELU_SQUARED = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    SOFTPLUS = auto()
+    TANH = auto()
+    CENTER = auto()
+    RMS_NORM = auto()
+    ROTATION = auto()
+    ROPE_ADJACENT = auto()
+    ROPE_HALVES = auto()
+    QUANTIZE = auto()
+    QUANTIZE_TWICE = auto()
+    QUANTIZE_INT16 = auto()
+    ROUTE = auto()
+    MIX = auto()
+    CONVOLVE = auto()
+    DELTA_RULE = auto()
+
+
 class Operation:
     """One run of a kernel. csrc/kernels says what `sizes` and `factors` mean to each."""
 
@@ -34,7 +71,7 @@ class Operation:
 
     def __init__(
         self,
-        kernel: str,
+        kernel: Kernel,
         inputs: tuple[Value | Floats, ...],
         width: int,
         sizes: tuple[int, ...] = (),
@@ -43,8 +80,14 @@ class Operation:
         state: int = 0,  # floats that each sequence carries from token to token
         parts: int = 1,  # shares of that state which threads may advance independently
     ) -> None:
-        self.kernel, self.inputs, self.width, self.weights = kernel, inputs, width, weights
-        self.sizes, self.factors, self.state, self.parts = sizes, factors, state, parts
+        self.kernel = kernel
+        self.inputs = inputs
+        self.width = width
+        self.sizes = sizes
+        self.factors = factors
+        self.weights = weights
+        self.state = state
+        self.parts = parts
         self.values = [each for each in inputs if isinstance(each, Value)]  # made by others
         self.serial = next(self._serials)
 
@@ -66,15 +109,16 @@ class Value:
     width: int
 
     def __add__(self, other: Value | Floats) -> Value:
-        return Operation("add", (self, operand(other, self.width)), self.width).result
+        return Operation(Kernel.ADD, (self, operand(other, self.width)), self.width).result
 
     def __mul__(self, other: Value | Floats | float) -> Value:
         if not isinstance(other, Value | np.ndarray):
-            return Operation("scale", (self,), self.width, factors=(other,)).result
-        return Operation("multiply", (self, operand(other, self.width)), self.width).result
+            return Operation(Kernel.SCALE, (self,), self.width, factors=(other,)).result
+        return Operation(Kernel.MULTIPLY, (self, operand(other, self.width)), self.width).result
 
     def __getitem__(self, columns: slice) -> Value:
-        start, stop = columns.start or 0, self.width if columns.stop is None else columns.stop
+        start = columns.start or 0
+        stop = self.width if columns.stop is None else columns.stop
         require(0 <= start < stop <= self.width, f"no columns {start}:{stop} in {self.width}")
         return Value(self.operation, self.offset + start, stop - start)
 

@@ -34,7 +34,7 @@ cdef extern from "kernels.h" nogil:
     struct WeightFormat:
         const char *name
         int block_values, block_bytes
-        const char *rounding
+        const char *input_quantizer
         int input_bytes
         void (*multiply)(const Product *, int, const uint8_t *, void *) noexcept nogil
         RowKernel decode_row
@@ -51,7 +51,7 @@ cdef extern from "kernels.h" nogil:
     struct CacheFormat:
         const char *name
         size_t (*head_bytes)(int) noexcept nogil
-        RowKernel remember
+        RowKernel write_kv
         void (*summarize)(const Attention *, int, float *) noexcept nogil
 
     struct Kernels:

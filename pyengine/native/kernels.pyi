@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 class WeightType(NamedTuple):
     block_values: int
     block_bytes: int
-    rounding: str  # the row kernel that prepares its inputs; empty if they stay floats
+    input_quantizer: str  # a row kernel's name; empty if activations stay floats
     input_floats: int  # the room that a block's inputs then take
 
 TARGETS: tuple[str, ...]  # what this CPU can run, best first

@@ -8,7 +8,7 @@ from collections import namedtuple
 
 import numpy as np
 
-WeightType = namedtuple("WeightType", "block_values block_bytes rounding input_floats")
+WeightType = namedtuple("WeightType", "block_values block_bytes input_quantizer input_floats")
 
 
 cdef class Target:
@@ -55,8 +55,8 @@ cdef list _names(const void *table, size_t entry_bytes):
 cdef dict _weight_types(const WeightFormat *entry):
     types = {}
     for name in _names(entry, sizeof(WeightFormat)):
-        types[name] = WeightType(entry.block_values, entry.block_bytes, entry.rounding.decode(),
-                                 entry.input_bytes // sizeof(float))
+        types[name] = WeightType(entry.block_values, entry.block_bytes,
+                                 entry.input_quantizer.decode(), entry.input_bytes // sizeof(float))
         entry += 1
     return types
 

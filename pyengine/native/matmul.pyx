@@ -71,7 +71,7 @@ cdef class MatmulPhase(Phase):
             if worker.victim == 0 and strip + 1 < own_end:
                 upcoming = self._address(_job_of(job, strip + 1), strip + 1)
             elif self.following is not None and not self.following.routed:
-                upcoming = self.following._opening(worker)
+                upcoming = self.following._first_weights(worker)
             else:
                 upcoming = self._address(job, strip)
             job.format.multiply(&job.product, strip - job.first_strip, upcoming, worker.scratch)
@@ -84,7 +84,8 @@ cdef class MatmulPhase(Phase):
         cdef Job *candidates
         cdef int i, j, total = 0
         for i in range(self.count):
-            matmul, candidates = &self.matmuls[i], listed
+            matmul = &self.matmuls[i]
+            candidates = listed
             lists = _sort_tokens(matmul, step, worker, candidates, lists)
             for j in range(matmul.matrix_count):
                 if candidates[j].product.tokens:
@@ -98,7 +99,7 @@ cdef class MatmulPhase(Phase):
         cdef size_t row = <size_t>(strip - job.first_strip) * self.strip_rows
         return job.product.weights + row * job.product.row_bytes
 
-    cdef const uint8_t *_opening(self, Worker *worker) noexcept nogil:
+    cdef const uint8_t *_first_weights(self, Worker *worker) noexcept nogil:
         """The weights that this worker will read first."""
         cdef const Matmul *matmul = self.matmuls
         cdef int i, strip, total = 0
@@ -137,7 +138,8 @@ cdef void **_sort_tokens(const Matmul *matmul, const Step *step, Worker *worker,
             jobs[_chosen(matmul, step, worker, row, slot)].product.tokens += 1
     for i in range(matmul.matrix_count):
         product = &jobs[i].product
-        product.inputs, product.outputs = <const void **>lists, <float **>lists + product.tokens
+        product.inputs = <const void **>lists
+        product.outputs = <float **>lists + product.tokens
         lists += 2 * product.tokens
         product.tokens = 0
     for row in range(rows):

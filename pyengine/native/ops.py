@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
-from pyengine.native.graph import Floats, Operation, Value, Weights, operand, require
+from pyengine.native.graph import Floats, Kernel, Operation, Value, Weights, operand, require
 from pyengine.native.kernels import MAX_HEAD_SIZE
 from pyengine.native.weights import is_quantized, stored_columns, weight_format
 
 Activation = Literal[
     "silu", "gelu", "gelu_tanh", "relu_squared", "sigmoid", "tanh", "softplus", "exp"
 ]
-# The matrices that read one value share its rounding.
-_roundings: WeakValueDictionary[tuple[Value, str], Operation] = WeakValueDictionary()
+# The matrices that read one value share its quantization.
+_quantized: WeakValueDictionary[tuple[Value, str], Operation] = WeakValueDictionary()
 
 
 def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
     """The row of `table` that each token's id, or its position, names."""
     _, columns = _matrix_shape(table)
-    return Operation("embed", (), columns, sizes=(by == "position",), weights=(table,)).result
+    return Operation(Kernel.EMBED, (), columns, sizes=(by == "position",), weights=(table,)).result
 
 
 def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
@@ -32,10 +32,12 @@ def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
     rows, columns = _matrix_shape(weights)
     require(columns == x.width, f"{weights.name} has {columns} columns, not {x.width}")
     if not (precise and is_quantized(weights)):
-        return Operation("matmul", (_prepare(x, weights),), rows, (1, 0), weights=(weights,)).result
+        return Operation(
+            Kernel.MATMUL, (_prepare(x, weights),), rows, (1, 0), weights=(weights,)
+        ).result
     term = _input_width(columns, weights)
-    terms = Operation("quantize_twice", (x,), 2 * term).result
-    both = Operation("matmul", (terms,), 2 * rows, (2, term), weights=(weights,)).result
+    terms = Operation(Kernel.QUANTIZE_TWICE, (x,), 2 * term).result
+    both = Operation(Kernel.MATMUL, (terms,), 2 * rows, (2, term), weights=(weights,)).result
     return both[:rows] + both[rows:]
 
 
@@ -43,16 +45,16 @@ def rms_norm(x: Value, gain: Floats, eps: float) -> Value:
     """gain * x / sqrt(mean(x^2) + eps), over each run of len(gain) values: a row, or a head."""
     _count(x, gain.size, "a norm")
     inputs = (x, operand(gain, gain.size))
-    return Operation("rms_norm", inputs, x.width, sizes=(gain.size,), factors=(eps,)).result
+    return Operation(Kernel.RMS_NORM, inputs, x.width, sizes=(gain.size,), factors=(eps,)).result
 
 
 def layer_norm(x: Value, gain: Floats, eps: float) -> Value:
     """gain * (x - mean) / sqrt(variance + eps). Add the bias to the result."""
-    return rms_norm(Operation("center", (x,), x.width).result, gain, eps)
+    return rms_norm(Operation(Kernel.CENTER, (x,), x.width).result, gain, eps)
 
 
 def activate(x: Value, function: Activation) -> Value:
-    return Operation(function, (x,), x.width).result
+    return Operation(Kernel(function), (x,), x.width).result
 
 
 def soft_cap(x: Value, cap: float) -> Value:
@@ -63,14 +65,16 @@ def take(x: Value, start: int, stop: int, *, every: int) -> Value:
     """Columns start:stop of each run of `every` values, side by side."""
     runs = _count(x, every, "a run")
     require(0 <= start < stop <= every, f"no columns {start}:{stop} in {every}")
-    return Operation("take", (x,), runs * (stop - start), sizes=(start, stop - start, every)).result
+    return Operation(
+        Kernel.TAKE, (x,), runs * (stop - start), sizes=(start, stop - start, every)
+    ).result
 
 
 def rotation(frequencies: Floats, magnitude: float = 1.0) -> Value:
     """Cosines, then sines, of position * frequencies, times `magnitude`. Layers share it."""
     require(frequencies.size > 0, "rope has no frequencies")
     inputs = (operand(frequencies, frequencies.size),)
-    return Operation("rotation", inputs, 2 * frequencies.size, factors=(magnitude,)).result
+    return Operation(Kernel.ROTATION, inputs, 2 * frequencies.size, factors=(magnitude,)).result
 
 
 def rope(x: Value, angles: Value, head_size: int, *, pairs: Literal["adjacent", "halves"]) -> Value:
@@ -78,7 +82,7 @@ def rope(x: Value, angles: Value, head_size: int, *, pairs: Literal["adjacent", 
     _count(x, head_size, "a head")
     require(angles.width <= head_size, f"rope turns {angles.width} of {head_size} values")
     sizes = (head_size, angles.width // 2)
-    return Operation(f"rope_{pairs}", (x, angles), x.width, sizes=sizes).result
+    return Operation(Kernel(f"rope_{pairs}"), (x, angles), x.width, sizes=sizes).result
 
 
 class KeyValues(NamedTuple):
@@ -93,15 +97,16 @@ def write_kv(keys: Value, values: Value, head_size: int, *, window: int | None =
     require(head_size <= MAX_HEAD_SIZE, f"heads of {head_size} are above {MAX_HEAD_SIZE}")
     require(window is None or 0 < window < 2**31, f"a window of {window} positions")
     inputs = (keys, operand(values, keys.width))
-    return KeyValues(Operation("remember", inputs, 0, sizes=(heads, head_size, window or 0)))
+    return KeyValues(Operation(Kernel.WRITE_KV, inputs, 0, sizes=(heads, head_size, window or 0)))
 
 
 def attend(queries: Value, cache: KeyValues, scale: float, *, cap: float | None = None) -> Value:
     """Causal attention. Neighbouring query heads share a key head; `cap` soft-caps the scores."""
     heads, head_size, _ = cache.operation.sizes
     _count(queries, heads * head_size, "the key heads")
-    inputs, factors = (queries, cache.operation.result), (scale, cap or 0.0)
-    return Operation("attend", inputs, queries.width, cache.operation.sizes, factors).result
+    inputs = (queries, cache.operation.result)
+    factors = (scale, cap or 0.0)
+    return Operation(Kernel.ATTEND, inputs, queries.width, cache.operation.sizes, factors).result
 
 
 def convolve(x: Value, taps: Floats) -> Value:
@@ -109,8 +114,11 @@ def convolve(x: Value, taps: Floats) -> Value:
     require(taps.ndim == 2 and taps.shape[1] > 1, f"a convolution of shape {taps.shape}")
     length = taps.shape[1]
     inputs = (x, operand(taps.T, x.width * length))
-    state, parts = x.width * (length - 1), -(-x.width // 512)
-    return Operation("convolve", inputs, x.width, sizes=(length,), state=state, parts=parts).result
+    state = x.width * (length - 1)
+    parts = -(-x.width // 512)
+    return Operation(
+        Kernel.CONVOLVE, inputs, x.width, sizes=(length,), state=state, parts=parts
+    ).result
 
 
 def delta_rule(
@@ -128,13 +136,16 @@ def delta_rule(
     S *= decay; S += key (x) rate * (value - S'key); the result is S'query. Value head j uses key
     head j // ratio when `sharing` is "neighbours", and j % key heads when it is "cyclic".
     """
-    heads, key_heads = decay.width, _count(keys, key_size, "a key head")
+    heads = decay.width
+    key_heads = _count(keys, key_size, "a key head")
     value_size = _count(values, heads, "the value heads")
     ratio = _count(decay, key_heads, "the key heads")
     inputs = (operand(queries, keys.width), keys, values, decay, operand(rate, heads))
     sizes = (key_size, value_size, key_heads, ratio if sharing == "neighbours" else 1)
     state = key_size * values.width
-    return Operation("delta_rule", inputs, values.width, sizes, state=state, parts=heads).result
+    return Operation(
+        Kernel.DELTA_RULE, inputs, values.width, sizes, state=state, parts=heads
+    ).result
 
 
 class Routing(NamedTuple):
@@ -148,7 +159,9 @@ class Routing(NamedTuple):
 def route(scores: Value, chosen: int, *, renormalize: bool) -> Routing:
     """Softmax over all experts, then the `chosen` largest; ties go to the lower number."""
     require(0 < chosen <= scores.width, f"{chosen} of {scores.width} experts are chosen")
-    choices = Operation("route", (scores,), 2 * chosen, sizes=(scores.width, renormalize)).result
+    choices = Operation(
+        Kernel.ROUTE, (scores,), 2 * chosen, sizes=(scores.width, renormalize)
+    ).result
     return Routing(choices, chosen, scores.width)
 
 
@@ -162,26 +175,28 @@ def expert_linear(x: Value, experts: Sequence[Weights], routing: Routing) -> Val
         require(alike, f"{expert.name} differs from {first.name} in shape or type")
     fits = x.width in (columns, columns * routing.chosen)
     require(fits, f"{first.name} has {columns} columns, not {x.width}")
-    prepared, slots = _prepare(x, first), routing.chosen
+    prepared = _prepare(x, first)
+    slots = routing.chosen
     sizes = (slots, 0 if x.width == columns else prepared.width // slots)
     inputs = (prepared, routing.choices)
-    return Operation("matmul", inputs, slots * rows, sizes, weights=tuple(experts)).result
+    return Operation(Kernel.MATMUL, inputs, slots * rows, sizes, weights=tuple(experts)).result
 
 
 def mix(x: Value, routing: Routing) -> Value:
     """The weighted sum of the chosen experts' results."""
     width = _count(x, routing.chosen, "the chosen experts")
-    return Operation("mix", (x, routing.choices), width, sizes=(routing.chosen,)).result
+    return Operation(Kernel.MIX, (x, routing.choices), width, sizes=(routing.chosen,)).result
 
 
 def _prepare(x: Value, weights: Weights) -> Value:
     """One or more inputs of `weights`, in the form that its kernel reads."""
-    columns, stored = weights.shape[1], stored_columns(weights)
+    columns = weights.shape[1]
+    stored = stored_columns(weights)
     if columns != stored:
-        x = Operation("pad", (x,), x.width // columns * stored, sizes=(columns, stored)).result
-    if rounding := weight_format(weights).rounding:
-        fresh = Operation(rounding, (x,), _input_width(x.width, weights))
-        x = _roundings.setdefault((x, rounding), fresh).result
+        x = Operation(Kernel.PAD, (x,), x.width // columns * stored, sizes=(columns, stored)).result
+    if quantizer := weight_format(weights).input_quantizer:
+        fresh = Operation(Kernel(quantizer), (x,), _input_width(x.width, weights))
+        x = _quantized.setdefault((x, quantizer), fresh).result
     return x
 
 

@@ -38,7 +38,7 @@ cdef struct Task:
     Operand out
     Operand inputs[MAX_INPUTS]
     int input_count
-    bint every_row, remembers, windowed
+    bint every_row, writes_kv, windowed
     size_t state_offset
 
 

@@ -19,7 +19,10 @@ cdef class Binder:
     """Owns every piece of memory whose address it gives out."""
 
     def __init__(self, plan, Target target):
-        self.plan, self.target, self.kept, self.matrices = plan, target, [], {}
+        self.plan = plan
+        self.target = target
+        self.kept = []
+        self.matrices = {}
         self.values = _lazy_zeros(plan.buffers.shared_bytes)
 
     cdef uint8_t *allocate(self, size_t size) except NULL:
@@ -52,7 +55,8 @@ cdef class Binder:
         task.every_row = operation in self.plan.every_row
         task.state_offset = self.plan.state_offsets.get(operation, 0)
         task.out = self.operand(operation.result)
-        task.call.width, task.call.parts = operation.width, operation.parts
+        task.call.width = operation.width
+        task.call.parts = operation.parts
         task.input_count = len(operation.inputs)
         for i, source in enumerate(operation.inputs):
             task.inputs[i] = self.operand(source)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pyengine.native import kernels
-from pyengine.native.graph import Operation, Value, Weights
+from pyengine.native.graph import Kernel, Operation, Value, Weights
 from pyengine.native.schedule import Kind, Schedule, schedule
 from pyengine.native.state import StateLayout
 from pyengine.native.weights import stored_bytes
@@ -69,8 +69,11 @@ class Plan:
         if kv_type not in kernels.CACHE_TYPES:
             raise ValueError(f"kv_type must be one of {kernels.CACHE_TYPES}, not {kv_type!r}")
         order = schedule(outputs, inputs)
-        self.rows, self.kv_type = rows, kv_type
-        self.inputs, self.outputs, self.every_row = list(inputs), order.outputs, order.every_row
+        self.rows = rows
+        self.kv_type = kv_type
+        self.inputs = list(inputs)
+        self.outputs = order.outputs
+        self.every_row = order.every_row
         self.phases = [Phase(Kind.of(each[0]), each, self.every_row) for each in order.phases]
         operations = [operation for members in order.phases for operation in members]
         self.weights: list[Weights] = list(
@@ -141,7 +144,7 @@ def _lay_out_state(
         if operation.state:
             offsets[operation] = recurrent_bytes
             recurrent_bytes += operation.state * FLOAT_BYTES
-        elif operation.kernel == "remember":
+        elif operation.kernel is Kernel.WRITE_KV:
             heads, head_size, window = operation.sizes
             size = heads * kernels.cache_head_bytes(kv_type, head_size)
             if window:

@@ -7,6 +7,8 @@ from pyengine.native.phase cimport (BY_POSITION, BY_TOKEN, Binder, Operand, Phas
                                     Sequence, Step, Task, locate, rows_for)
 from pyengine.native.team cimport Worker, claim, share_start
 
+from pyengine.native.graph import Kernel
+
 
 cdef inline RowCall call_for(const Task *task, const Step *step, Worker *worker,
                              int row) noexcept nogil:
@@ -33,13 +35,13 @@ cdef class RowPhase(Phase):
         for operation in operations:
             binder.describe(task, operation)
             self.every_row |= task.every_row
-            if operation.kernel == "embed":
+            if operation.kernel is Kernel.EMBED:
                 _bind_table(task, binder, operation.weights[0])
-            elif operation.kernel == "remember":
-                task.kernel = binder.target.cache_format(binder.plan.kv_type).remember
-                task.remembers, task.windowed = True, operation.sizes[2] > 0
+            elif operation.kernel is Kernel.WRITE_KV:
+                task.kernel = binder.target.cache_format(binder.plan.kv_type).write_kv
+                task.writes_kv, task.windowed = True, operation.sizes[2] > 0
             else:
-                task.kernel = binder.target.row_kernel(operation.kernel)
+                task.kernel = binder.target.row_kernel(operation.kernel.value)
             task += 1
 
     cdef void run(self, const Step *step, Worker *worker) noexcept nogil:
@@ -55,7 +57,7 @@ cdef class RowPhase(Phase):
                 task = &self.tasks[i]
                 if row < rows_for(step, task.every_row):
                     call = call_for(task, step, worker, row)
-                    if task.remembers:
+                    if task.writes_kv:
                         page = token.sequence.pages[task.windowed][token.position // PAGE]
                         call.state = page + task.state_offset
                     task.kernel(&call)
@@ -78,7 +80,7 @@ cdef class RecurrentPhase(Phase):
     def __init__(self, Binder binder, operations):
         [operation] = operations
         binder.describe(&self.task, operation)
-        self.task.kernel = binder.target.row_kernel(operation.kernel)
+        self.task.kernel = binder.target.row_kernel(operation.kernel.value)
 
     cdef void run(self, const Step *step, Worker *worker) noexcept nogil:
         cdef int number, row, parts = self.task.call.parts

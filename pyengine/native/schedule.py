@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from pyengine.native.graph import Operation, Value
+from pyengine.native.graph import Kernel, Operation, Value
 
 
 class Kind(IntEnum):
@@ -25,7 +25,7 @@ class Kind(IntEnum):
         return _KINDS.get(operation.kernel, cls.ROWS)
 
 
-_KINDS = {"matmul": Kind.MATMUL, "attend": Kind.ATTENTION}
+_KINDS = {Kernel.MATMUL: Kind.MATMUL, Kernel.ATTEND: Kind.ATTENTION}
 
 
 class Schedule(NamedTuple):
@@ -54,7 +54,7 @@ def schedule(outputs: Sequence[Value], inputs: Sequence[Value]) -> Schedule:
 
     every_row = set(given)
     for operation in reversed(operations):
-        if operation in every_row or operation.state or operation.kernel == "remember":
+        if operation in every_row or operation.state or operation.kernel is Kernel.WRITE_KV:
             every_row.update([operation], (value.operation for value in operation.values))
     return Schedule(phases, list(outputs), every_row)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyengine.errors import UnsupportedModelError
-from pyengine.native.graph import Weights, require
+from pyengine.native.graph import Kernel, Weights, require
 from pyengine.native.kernels import WEIGHT_TYPES, WeightType, decode_blocks
 
 
@@ -29,12 +29,13 @@ def weight_format(weights: Weights) -> WeightType:
 
 
 def is_quantized(weights: Weights) -> bool:
-    return weight_format(weights).rounding == "quantize"
+    return weight_format(weights).input_quantizer == Kernel.QUANTIZE
 
 
 def stored_columns(weights: Weights) -> int:
     """The columns that the kernel reads: whole blocks, for which odd float rows are padded."""
-    kind, columns = weight_format(weights), weights.shape[1]
+    kind = weight_format(weights)
+    columns = weights.shape[1]
     missing = -columns % kind.block_values
     require(not (missing and is_quantized(weights)), f"rows of {weights.name} end inside a block")
     return columns + missing
@@ -52,7 +53,9 @@ def copied_bytes(weights: Weights) -> int:
 
 
 def bind(weights: Weights) -> Matrix:
-    kind, data, columns = weight_format(weights), weights.data, stored_columns(weights)
+    kind = weight_format(weights)
+    data = weights.data
+    columns = stored_columns(weights)
     require(data.nbytes == stored_bytes(weights), f"{weights.name} has {data.nbytes} bytes")
     row_bytes = columns // kind.block_values * kind.block_bytes
     if columns != weights.shape[1]:

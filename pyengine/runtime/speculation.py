@@ -30,7 +30,8 @@ class StepCosts:
 
     def record(self, rows: int, seconds: float) -> None:
         """`rows` is 0 for a step that was not all decoding."""
-        last, self._last = self._last, (rows, seconds)
+        last = self._last
+        self._last = (rows, seconds)
         if rows:
             self.one_row_seconds = seconds / self.ratios[rows]
         if rows and last[0] not in (0, rows):
@@ -39,7 +40,7 @@ class StepCosts:
             # One step that the system held up must not put an end to speculation.
             corrected = self.ratios[many] * min(max(surprise, 2 / 3), 3 / 2) ** 0.2
             self.ratios[many] = corrected = max(1.0, corrected)
-            # A count that is thought dear is not tried again, so larger ones must speak for it.
+            # Fewer rows cannot cost more. This corrects an estimate that is too high to be retried.
             self.ratios[:many] = [min(ratio, corrected) for ratio in self.ratios[:many]]
 
 
@@ -72,11 +73,17 @@ class Speculator:
 
     def draft(self, tokens: list[int], rows: int, most: int) -> list[int]:
         """At most `most` guesses, to join a step that has `rows` already."""
-        ratios, row_seconds = self._costs.ratios, self._costs.one_row_seconds
+        ratios = self._costs.ratios
+        row_seconds = self._costs.one_row_seconds
         most = min(most, MOST_DRAFTED, MOST_LOGIT_ROWS - rows)
-        best, best_count, best_rate = None, 0, _LEAST_GAIN * rows / ratios[rows]
-        for drafter in self._drafters if row_seconds else ():
-            expected, all_right = float(rows), 1.0
+        if not row_seconds:  # no step has been timed yet
+            return []
+        best = None
+        best_count = 0
+        best_rate = _LEAST_GAIN * rows / ratios[rows]
+        for drafter in self._drafters:
+            expected = float(rows)  # tokens that the step will yield
+            all_right = 1.0
             for count, chance in enumerate(drafter.chances(tokens)[:most], 1):
                 all_right *= chance
                 if all_right < _LEAST_CHANCE:
@@ -134,7 +141,9 @@ class NgramDrafter:
         pass
 
     def _follow(self, symbol: str) -> None:
-        chances, matched, longest = self._chances, self._matched, len(self._chances) - 1
+        chances = self._chances
+        matched = self._matched
+        longest = len(chances) - 1
         if matched:
             right = self._text[self._source] == symbol
             chances[matched] += self._LEARNING_RATE * (right - chances[matched])

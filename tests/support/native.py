@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
-from pyengine.native.graph import Operation
+from pyengine.native.graph import Kernel, Operation
 
 
 class Matrix(NamedTuple):
@@ -24,7 +24,7 @@ def float_matrix(values, name="weights"):
 
 def given(width):
     """A value that the test supplies."""
-    return Operation("given", (), width).result
+    return Operation(Kernel.INPUT, (), width).result
 
 
 def before_guard_page(data):

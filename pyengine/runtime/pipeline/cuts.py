@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pyengine.architectures import Forward
 from pyengine.native import Value
-from pyengine.native.graph import Operation
+from pyengine.native.graph import Kernel, Operation
 from pyengine.native.schedule import operations_behind
 from pyengine.native.weights import stored_bytes
 
@@ -29,7 +29,7 @@ def cut(forward: Forward, shares: Sequence[float]) -> list[Span]:
     places = [
         place
         for place in range(1, layers)
-        if not any(operation.kernel == "remember" for operation in crossing[place])
+        if not any(operation.kernel is Kernel.WRITE_KV for operation in crossing[place])
     ]
     if len(shares) > len(places) + 1:
         sharing = ", some of which share their state" if len(places) + 1 < layers else ""
