@@ -7,9 +7,10 @@
 enum {
     PAGE_TOKENS = 64,
     SPAN_TOKENS = 256,  // attention takes its softmax over spans of absolute positions
-    QUERY_ROWS = 48,    // the queries that share one pass over a span
+    MAX_QUERIES = 48,   // that share one pass over a span
     MAX_HEAD_SIZE = 1024,
     MAX_INPUTS = 5,
+    ROPE_AXES = 4,       // such as time, height and width
     BLOCK_COLUMNS = 32,  // of weights and activations that are multiplied as integers
 };
 
@@ -19,7 +20,8 @@ struct RowCall {
     const float *inputs[MAX_INPUTS];
     void *state;  // a cache page, or a sequence's recurrent state
     int width;    // of `out`
-    int position;
+    int position;  // in the sequence, and so in its KV cache
+    const int *rope_positions;  // one for each axis
     int part, parts;
     int sizes[4];
     float factors[2];
@@ -53,12 +55,13 @@ struct WeightFormat {
 
 // Queries that share one key head.
 struct Attention {
-    const float *queries[QUERY_ROWS];
-    int positions[QUERY_ROWS];  // in rising order
-    int rows;
+    const float *queries[MAX_QUERIES];
+    int first_keys[MAX_QUERIES], end_keys[MAX_QUERIES];  // the positions that each query sees
+    int query_count;
+    int last_key;  // that any of them sees
     uint8_t *const *pages;
     size_t offset;  // of this head within each page
-    int head_size, window;
+    int head_size;
     float scale, cap;
 };
 

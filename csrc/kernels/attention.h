@@ -10,72 +10,75 @@
 
 int summary_floats(int head_size) { return padded(head_size) + 16; }
 
-// sums[r][v] += factors[r][k] * vector(k, v) for k in [first, end): both products of attention.
-template <int ROWS, int VECTORS, class Read>
-INLINE void accumulate_tile(Floats (&sums)[ROWS][VECTORS], const float *const (&factors)[ROWS],
-                            int first, int end, uintptr_t ahead, int ahead_step, Read vector) {
+// sums[q][v] += factors[q][k] * vector(k, v) for k in [first, end): both products of attention.
+template <int QUERIES, int VECTORS, class Read>
+INLINE void accumulate_tile(Floats (&sums)[QUERIES][VECTORS],
+                            const float *const (&factors)[QUERIES], int first, int end,
+                            uintptr_t ahead, int ahead_step, Read vector) {
     for (int k = first; k < end; k++) {
         Floats vectors[VECTORS];
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
         UNROLLED_FOR (int done = 0; done < ahead_step; done += CACHE_LINE)
-            prefetch_line<(ROWS < TILE_QUERIES) * PAUSE_CYCLES>(ahead,
-                                                               smaller(ahead_step, CACHE_LINE));
-        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            prefetch_line<(QUERIES < TILE_QUERIES) * PAUSE_CYCLES>(
+                ahead, smaller(ahead_step, CACHE_LINE));
+        UNROLLED_FOR (int q = 0; q < QUERIES; q++)
             UNROLLED_FOR (int v = 0; v < VECTORS; v++)
-                sums[r][v] = multiply_add(vectors[v], splat(factors[r][k]), sums[r][v]);
+                sums[q][v] = multiply_add(vectors[v], splat(factors[q][k]), sums[q][v]);
     }
 }
 
 // Some queries against one span. Positions count from the span's start.
-template <class Cache, int ROWS>
+template <class Cache, int QUERIES>
 struct SpanTile {
     static constexpr int WIDTH = TILE_VECTORS * LANES;
 
     const Attention &attention;
-    int row, span;
+    int query, span;
     int first, end;  // what any of the queries sees
-    alignas(64) float weights[ROWS][SPAN_TOKENS];
+    alignas(64) float weights[QUERIES][SPAN_TOKENS];
 
-    INLINE int end_for(int r) const {
-        return smaller<int>(attention.positions[row + r] + 1 - span * SPAN_TOKENS, SPAN_TOKENS);
+    INLINE int first_for(int q) const {
+        return larger(attention.first_keys[query + q] - span * SPAN_TOKENS, 0);
     }
-    INLINE int first_for(int r) const {
-        if (!attention.window) return 0;
-        return larger(
-            larger(attention.positions[row + r] + 1 - attention.window, 0) - span * SPAN_TOKENS, 0);
+    INLINE int end_for(int q) const {
+        return smaller<int>(attention.end_keys[query + q] - span * SPAN_TOKENS, SPAN_TOKENS);
     }
     INLINE Cache page_at(int position) const {
         uint8_t *page = attention.pages[(span * SPAN_TOKENS + position) / PAGE_TOKENS];
         return Cache(page + attention.offset, attention.head_size);
     }
 
-    SpanTile(const Attention &attention, int row, int span)
-        : attention(attention), row(row), span(span) {
+    SpanTile(const Attention &attention, int query, int span)
+        : attention(attention), query(query), span(span) {
         first = first_for(0);
-        end = end_for(ROWS - 1);
+        end = end_for(0);
+        for (int q = 1; q < QUERIES; q++) {
+            first = smaller(first, first_for(q));
+            end = larger(end, end_for(q));
+        }
     }
 
     // While keys are read, the same page's values are prefetched.
     void score() {
-        const float *queries[ROWS];
-        UNROLLED_FOR (int r = 0; r < ROWS; r++) queries[r] = attention.queries[row + r];
+        const float *queries[QUERIES];
+        UNROLLED_FOR (int q = 0; q < QUERIES; q++) queries[q] = attention.queries[query + q];
         for (int position = first / WIDTH * WIDTH; position < end; position += WIDTH) {
             Cache page = page_at(position);
             int slot = position % PAGE_TOKENS;
             uintptr_t ahead = uintptr_t(page.values + slot * page.size);
-            Floats sums[ROWS][TILE_VECTORS] = {};
+            Floats sums[QUERIES][TILE_VECTORS] = {};
             accumulate_tile(sums, queries, 0, attention.head_size, ahead, WIDTH * sizeof *page.keys,
                             [=](int k, int v) { return page.key(k, slot + v * LANES); });
-            UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int q = 0; q < QUERIES; q++)
                 UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
-                    store(&weights[r][position + v * LANES], sums[r][v] * attention.scale);
+                    store(&weights[q][position + v * LANES], sums[q][v] * attention.scale);
         }
     }
 
     // Turns one query's scores to weights, which are exactly zero where it does not see.
-    void softmax(int r, float *terms) {
-        float *scores = weights[r], cap = attention.cap;
-        int from = first / LANES * LANES, own_first = first_for(r), own_end = end_for(r);
+    void softmax(int q, float *terms) {
+        float *scores = weights[q], cap = attention.cap;
+        int from = first / LANES * LANES, own_first = first_for(q), own_end = end_for(q);
         Floats peaks = splat(-INFINITY), totals = {};
         for (int position = from; position < end; position += LANES) {
             Floats score = load<Floats>(scores + position);
@@ -101,32 +104,32 @@ struct SpanTile {
     // Only written positions are multiplied. Meanwhile the next span's keys are prefetched.
     template <int VECTORS>
     INLINE void weigh(int dimension, float *summaries, int stride) {
-        Floats sums[ROWS][VECTORS] = {};
-        int last = attention.positions[attention.rows - 1] - span * SPAN_TOKENS;
+        Floats sums[QUERIES][VECTORS] = {};
+        int last = attention.last_key - span * SPAN_TOKENS;
         for (int start = first / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
             Cache page = page_at(start),
                   next = page_at(start + SPAN_TOKENS <= last ? start + SPAN_TOKENS : start);
             uintptr_t ahead = uintptr_t(next.keys + dimension * PAGE_TOKENS);
-            const float *factors[ROWS];
-            UNROLLED_FOR (int r = 0; r < ROWS; r++) factors[r] = weights[r] + start;
+            const float *factors[QUERIES];
+            UNROLLED_FOR (int q = 0; q < QUERIES; q++) factors[q] = weights[q] + start;
             accumulate_tile(sums, factors, larger(first - start, 0),
                             smaller<int>(end - start, PAGE_TOKENS), ahead,
                             VECTORS * LANES * sizeof *page.keys,
                             [=](int k, int v) { return page.value(k, dimension + v * LANES); });
         }
-        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int q = 0; q < QUERIES; q++)
             UNROLLED_FOR (int v = 0; v < VECTORS; v++)
-                store(summaries + r * stride + dimension + v * LANES, sums[r][v]);
+                store(summaries + q * stride + dimension + v * LANES, sums[q][v]);
     }
 
     void summarize(float *summaries) {
         int size = padded(attention.head_size), stride = summary_floats(size);
         if (first >= end) {
-            for (int r = 0; r < ROWS; r++) summaries[r * stride + size + 1] = 0;
+            for (int q = 0; q < QUERIES; q++) summaries[q * stride + size + 1] = 0;
             return;
         }
         score();
-        for (int r = 0; r < ROWS; r++) softmax(r, summaries + r * stride + size);
+        for (int q = 0; q < QUERIES; q++) softmax(q, summaries + q * stride + size);
         int dimension = 0;
         for (; dimension + WIDTH <= size; dimension += WIDTH)
             weigh<TILE_VECTORS>(dimension, summaries, stride);
@@ -135,12 +138,12 @@ struct SpanTile {
     }
 };
 
-template <class Cache, int ROWS = TILE_QUERIES>
-void summarize_from(const Attention &attention, int row, int span, float *summaries) {
-    for (; row + ROWS <= attention.rows; row += ROWS)
-        SpanTile<Cache, ROWS>(attention, row, span)
-            .summarize(summaries + row * summary_floats(attention.head_size));
-    if constexpr (ROWS > 1) summarize_from<Cache, ROWS - 1>(attention, row, span, summaries);
+template <class Cache, int QUERIES = TILE_QUERIES>
+void summarize_from(const Attention &attention, int query, int span, float *summaries) {
+    for (; query + QUERIES <= attention.query_count; query += QUERIES)
+        SpanTile<Cache, QUERIES>(attention, query, span)
+            .summarize(summaries + query * summary_floats(attention.head_size));
+    if constexpr (QUERIES > 1) summarize_from<Cache, QUERIES - 1>(attention, query, span, summaries);
 }
 
 template <class Cache>

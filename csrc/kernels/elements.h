@@ -98,6 +98,19 @@ void scale(const RowCall *call) {
     for_lanes(0, call->width, [=](Lanes at) { at.put(out, at.of(x) * factor); });
 }
 
+// inputs: x, its one multiplier
+void scale_by(const RowCall *call) {
+    RowCall scaling = *call;
+    scaling.factors[0] = call->inputs[1][0];
+    scale(&scaling);
+}
+
+// inputs: x, the row that is given in its place or null
+void substitute(const RowCall *call) {
+    const float *source = call->inputs[1] ? call->inputs[1] : call->inputs[0];
+    memcpy(call->out, source, call->width * sizeof(float));
+}
+
 // sizes: the first column and the number of columns to take, of each run of this length
 void take(const RowCall *call) {
     auto [start, count, every, unused] = call->sizes;

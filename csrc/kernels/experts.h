@@ -3,7 +3,8 @@
 
 #include "selection.h"
 
-// inputs: scores; sizes: the number of experts, whether the chosen weights must sum to one
+// inputs: scores, a scale for each expert or null
+// sizes: the number of experts, whether the chosen weights must sum to one
 void route(const RowCall *call) {
     int chosen = call->width / 2, experts = call->sizes[0];
     const float *scores = call->inputs[0];
@@ -16,6 +17,8 @@ void route(const RowCall *call) {
     else
         for (int i = 0; i < experts; i++) total += expf(scores[i] - peak);
     for (int i = 0; i < chosen; i++) weights[i] = expf(scores[numbers[i]] - peak) / total;
+    if (const float *scales = call->inputs[1])
+        for (int i = 0; i < chosen; i++) weights[i] *= scales[numbers[i]];
 }
 
 // inputs: the experts' results side by side, the choice; sizes: how many were chosen

@@ -2,11 +2,11 @@
 
 #include "elements.h"
 
-// inputs: frequencies; factors: the magnitude. Angles are floats, as in training.
+// inputs: frequencies, the axis of each; factors: the magnitude. Angles are floats, as in training.
 void rotation(const RowCall *call) {
     int pairs = call->width / 2;
     for (int i = 0; i < pairs; i++) {
-        float angle = call->position * call->inputs[0][i];
+        float angle = call->rope_positions[int(call->inputs[1][i])] * call->inputs[0][i];
         call->out[i] = cosf(angle) * call->factors[0];
         call->out[pairs + i] = sinf(angle) * call->factors[0];
     }

@@ -11,6 +11,8 @@ constexpr NamedKernel ROW_KERNELS[] = {
     {"add", add},
     {"multiply", multiply_elements},
     {"scale", scale},
+    {"scale_by", scale_by},
+    {"substitute", substitute},
     {"take", take},
     {"pad", pad},
     {"exp", apply<exponential>},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import mmap
 import os
 import re
 import struct
@@ -19,6 +18,7 @@ import numpy as np
 from pyengine.checkpoints.dtypes import byte_size
 from pyengine.checkpoints.tensor import Bytes, Tensor
 from pyengine.errors import ModelFileError
+from pyengine.native.mapping import GuardedMap, map_file
 
 # A step to the parent, after which Windows ignores dots and spaces, or to a drive.
 LEADS_OUT = re.compile(r"\.\.[. ]*\Z|.:")
@@ -36,9 +36,7 @@ class MappedFile:
         self._descriptor = os.dup(stream.fileno())
         self._release = weakref.finalize(self, os.close, self._descriptor)
         self.size, self.modified = self._status()
-        self._bytes = memoryview(
-            mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if self.size else b""
-        )
+        self._bytes = memoryview(map_file(self._descriptor) if self.size else b"")
 
     @classmethod
     def open(cls, path: Path) -> MappedFile:
@@ -54,10 +52,12 @@ class MappedFile:
         return self._bytes
 
     def verify(self) -> None:
-        """Touching the map of a truncated file would kill the process, so look first."""
+        """Raise if the file has changed, since what was read from it may then be wrong."""
         if not self._release.alive:
             raise ValueError(f"The checkpoint {self.name} is closed.")
-        if self._status() != (self.size, self.modified):
+        mapping = self._bytes.obj
+        faulted = isinstance(mapping, GuardedMap) and mapping.faulted
+        if faulted or self._status() != (self.size, self.modified):
             raise ModelFileError(
                 f"{self.name} was truncated or overwritten while it was open. Load it again."
             )

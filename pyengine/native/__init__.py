@@ -5,7 +5,7 @@ from pyengine.native.executor import HAS_OPENMP, Executor
 from pyengine.native.graph import Kernel, Value
 from pyengine.native.kernels import PAGE_TOKENS, TARGET, WEIGHT_TYPES, all_finite, top_k
 from pyengine.native.plan import Plan
-from pyengine.native.state import Segment, StateLayout
+from pyengine.native.state import Segment, StateKind, StateLayout
 
 __all__ = [
     "HAS_OPENMP",
@@ -16,6 +16,7 @@ __all__ = [
     "Kernel",
     "Plan",
     "Segment",
+    "StateKind",
     "StateLayout",
     "Value",
     "all_finite",

@@ -6,13 +6,13 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp.atomic cimport atomic
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID
 
-from pyengine.native.kernels cimport PAGE, address_of, find_target
-from pyengine.native.phase cimport Binder, Phase, Row, Run, Sequence, Step
+from pyengine.native.kernels cimport find_target
+from pyengine.native.phase cimport Binder, Phase, Step
+from pyengine.native.segments cimport StepBuilder
 from pyengine.native.team cimport Worker, nanoseconds, wait_for_team
 
 from pyengine.native.attention import AttentionPhase
 from pyengine.native.contention import TeamSize
-from pyengine.native.graph import Kernel
 from pyengine.native.kernels import TARGET
 from pyengine.native.matmul import MatmulPhase
 from pyengine.native.rows import RecurrentPhase, RowPhase
@@ -39,10 +39,6 @@ cdef extern from * nogil:
 
 HAS_OPENMP = WITH_OPENMP
 
-cdef enum:
-    SUMMARY_FLOATS = 4 << 20
-    MAX_POSITIONS = 1 << 30
-
 _PHASES = {
     Kind.ROWS: RowPhase,
     Kind.MATMUL: MatmulPhase,
@@ -54,14 +50,14 @@ _PHASES = {
 cdef class Executor:
     cdef Binder binder
     cdef object plan, team_size
-    cdef list phases, inputs, outputs
+    cdef list phases, outputs
     cdef PyObject **phase_list
     cdef int phase_count
     cdef int64_t *phase_times
-    cdef int64_t token_limit, position_limit, elapsed
+    cdef int64_t elapsed
     cdef Worker *workers
-    cdef Step current
-    cdef object page_table
+    cdef StepBuilder builder
+    cdef const Step *current
     cdef atomic[int] interrupted
 
     def __init__(self, plan, int threads, target=None):
@@ -73,11 +69,8 @@ cdef class Executor:
         self.team_size = TeamSize(threads if WITH_OPENMP else 1)
         self._bind_phases()
         self._make_workers(threads)
-        self.current.rows = <Row *>binder.allocate(plan.rows * sizeof(Row))
-        self.current.sequences = <Sequence *>binder.allocate(plan.rows * sizeof(Sequence))
-        self.current.summaries = <float *>binder.allocate(SUMMARY_FLOATS * sizeof(float))
-        self.current.summary_floats = SUMMARY_FLOATS
-        self.inputs = [binder.view(value) for value in plan.inputs]
+        self.builder = StepBuilder(binder)
+        self.current = &self.builder.step
         self.outputs = [binder.view(value) for value in plan.outputs]
 
     cdef void _bind_phases(self) except *:
@@ -93,13 +86,6 @@ cdef class Executor:
         matmuls = [phase for phase in self.phases if isinstance(phase, MatmulPhase)]
         for phase, following in zip(matmuls, matmuls[1:]):
             phase.following = following
-        limits = [MAX_POSITIONS, MAX_POSITIONS]
-        for each in self.plan.phases:
-            for operation in each.operations:
-                if operation.kernel is Kernel.EMBED:
-                    [by_position] = operation.sizes
-                    limits[by_position] = min(limits[by_position], operation.weights[0].shape[0])
-        self.token_limit, self.position_limit = limits
 
     cdef void _make_workers(self, int threads) except *:
         cdef Worker *worker
@@ -116,8 +102,7 @@ cdef class Executor:
 
     def step(self, segments, inputs=()):
         self.interrupted.store(0)
-        self._describe(segments)
-        self._fill(inputs)
+        self.builder.build(segments, inputs)
         cdef int i, threads = self.team_size.current
         for i in range(threads):
             self.workers[i].passed = self.workers[i].slept = self.workers[i].starved = 0
@@ -150,7 +135,7 @@ cdef class Executor:
         set_float_mode(STEP_FLOAT_MODE)
         worker.size = omp_get_num_threads()  # OpenMP may give fewer than were asked for
         for i in range(self.phase_count):
-            (<Phase>self.phase_list[i]).run(&self.current, worker)
+            (<Phase>self.phase_list[i]).run(self.current, worker)
             if not wait_for_team(worker):
                 break
             if worker.index == 0:
@@ -162,68 +147,3 @@ cdef class Executor:
         worker.starved = nanoseconds(CLOCK_MONOTONIC) - began - running - worker.slept
         if worker.index == 0:
             self.elapsed = since - began
-
-    cdef void _describe(self, segments) except *:
-        """Check the segments, and lay out their rows: all the wanted ones, then the rest."""
-        cdef int count = 0, wanted = 0, pages = 0
-        for segment in segments:
-            if not len(segment.tokens) or not 0 <= segment.wanted <= len(segment.tokens):
-                raise ValueError(f"{segment.wanted} of {len(segment.tokens)} tokens are wanted")
-            end = segment.position + len(segment.tokens)
-            if segment.position < 0 or end > self.position_limit:
-                raise ValueError(f"Positions {segment.position} to {end} are out of range")
-            count += len(segment.tokens)
-            wanted += segment.wanted
-            pages += (end + PAGE - 1) // PAGE
-        if count > self.plan.rows:
-            raise ValueError(f"A step takes at most {self.plan.rows} tokens, not {count}")
-        self.current.row_count, self.current.wanted = count, wanted
-        self.current.sequence_count = len(segments)
-        self.page_table = bytearray(2 * pages * sizeof(void *))
-
-        cdef uint8_t **table = <uint8_t **>address_of(self.page_table)
-        cdef Sequence *sequence = self.current.sequences
-        cdef int unwanted, wanted_row = 0, unwanted_row = wanted
-        for segment in segments:
-            unwanted = len(segment.tokens) - segment.wanted
-            sequence.runs[0] = Run(unwanted_row, unwanted, segment.position)
-            sequence.runs[1] = Run(wanted_row, segment.wanted, segment.position + unwanted)
-            unwanted_row += unwanted
-            wanted_row += sequence.runs[1].count
-            self._place_tokens(sequence, segment.tokens)
-            table = self._place_state(sequence, segment, table)
-            sequence += 1
-
-    cdef void _place_tokens(self, Sequence *sequence, tokens) except *:
-        cdef int i, unwanted = sequence.runs[0].count
-        cdef int row
-        for i, token in enumerate(tokens):
-            if not 0 <= token < self.token_limit:
-                raise ValueError(f"Token id {token} is not between 0 and {self.token_limit - 1}")
-            row = sequence.runs[i >= unwanted].first_row + (i if i < unwanted else i - unwanted)
-            self.current.rows[row] = Row(token, sequence.runs[0].position + i, sequence)
-
-    cdef uint8_t **_place_state(self, Sequence *sequence, segment, uint8_t **table) except? NULL:
-        layout = self.plan.layout
-        cdef int page, count = (segment.position + len(segment.tokens) + PAGE - 1) // PAGE
-        cdef size_t size
-        sequence.pages[0], sequence.pages[1] = table, table + count
-        if size := layout.page_bytes:
-            for page in range(count):
-                table[page] = address_of(segment.pages[page], size, True)
-        if size := layout.window_page_bytes:
-            for page in range(max(segment.position + 1 - layout.window, 0) // PAGE, count):
-                table[count + page] = address_of(segment.window_pages[page], size, True)
-        if size := layout.recurrent_bytes:
-            sequence.recurrent = address_of(segment.recurrent, size, True)
-        return table + 2 * count
-
-    cdef void _fill(self, inputs) except *:
-        cdef Run run
-        cdef int i, done
-        for buffer, given in zip(self.inputs, inputs, strict=True):
-            done = 0
-            for i in range(2 * self.current.sequence_count):
-                run = self.current.sequences[i // 2].runs[i % 2]
-                buffer[run.first_row:run.first_row + run.count] = given[done:done + run.count]
-                done += run.count

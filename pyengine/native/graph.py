@@ -40,6 +40,8 @@ class Kernel(StrEnum):
     ADD = auto()
     MULTIPLY = auto()
     SCALE = auto()
+    SCALE_BY = auto()
+    SUBSTITUTE = auto()
     TAKE = auto()
     PAD = auto()
     EXP = auto()
@@ -101,7 +103,7 @@ class Value:
     """`width` floats for each token: some columns of an operation's result.
 
     `+` and `*` work element by element, with another value or a constant vector; `*` also takes
-    a number. Slicing is free.
+    a number, or a value of width 1. Slicing is free.
     """
 
     operation: Operation
@@ -114,6 +116,8 @@ class Value:
     def __mul__(self, other: Value | Floats | float) -> Value:
         if not isinstance(other, Value | np.ndarray):
             return Operation(Kernel.SCALE, (self,), self.width, factors=(other,)).result
+        if isinstance(other, Value) and other.width == 1:
+            return Operation(Kernel.SCALE_BY, (self, other), self.width).result
         return Operation(Kernel.MULTIPLY, (self, operand(other, self.width)), self.width).result
 
     def __getitem__(self, columns: slice) -> Value:

@@ -5,7 +5,8 @@ cdef extern from "kernels.h" nogil:
     enum:
         PAGE "PAGE_TOKENS"
         SPAN "SPAN_TOKENS"
-        QUERY_ROWS
+        MAX_QUERIES
+        ROPE_AXES
         LARGEST_HEAD "MAX_HEAD_SIZE"
         MAX_INPUTS
 
@@ -14,6 +15,7 @@ cdef extern from "kernels.h" nogil:
         const float *inputs[MAX_INPUTS]
         void *state
         int width, position, part, parts
+        const int *rope_positions
         int sizes[4]
         float factors[2]
 
@@ -40,12 +42,13 @@ cdef extern from "kernels.h" nogil:
         RowKernel decode_row
 
     struct Attention:
-        const float *queries[QUERY_ROWS]
-        int positions[QUERY_ROWS]
-        int rows
+        const float *queries[MAX_QUERIES]
+        int first_keys[MAX_QUERIES]
+        int end_keys[MAX_QUERIES]
+        int query_count, last_key
         uint8_t **pages
         size_t offset
-        int head_size, window
+        int head_size
         float scale, cap
 
     struct CacheFormat:

@@ -13,6 +13,7 @@ TARGETS: tuple[str, ...]  # what this CPU can run, best first
 TARGET: str  # the one in use
 PAGE_TOKENS: int
 MAX_HEAD_SIZE: int
+MAX_ROPE_AXES: int
 CACHE_TYPES: tuple[str, ...]
 WEIGHT_TYPES: dict[str, WeightType]
 

@@ -87,6 +87,7 @@ cdef const Kernels *_chosen = find_target(TARGET).kernels
 
 PAGE_TOKENS = PAGE
 MAX_HEAD_SIZE = LARGEST_HEAD
+MAX_ROPE_AXES = ROPE_AXES
 CACHE_TYPES = tuple(_names(_chosen.cache_formats, sizeof(CacheFormat)))
 WEIGHT_TYPES = weight_types(TARGET)
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from pyengine.native.graph import Floats, Kernel, Operation, Value, Weights, operand, require
-from pyengine.native.kernels import MAX_HEAD_SIZE
+from pyengine.native.kernels import MAX_HEAD_SIZE, MAX_ROPE_AXES
 from pyengine.native.weights import is_quantized, stored_columns, weight_format
 
 Activation = Literal[
@@ -18,9 +20,14 @@ _quantized: WeakValueDictionary[tuple[Value, str], Operation] = WeakValueDiction
 
 
 def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
-    """The row of `table` that each token's id, or its position, names."""
+    """The row of `table` that each token's id, or its first rope position, names."""
     _, columns = _matrix_shape(table)
     return Operation(Kernel.EMBED, (), columns, sizes=(by == "position",), weights=(table,)).result
+
+
+def substitute(x: Value) -> Value:
+    """x, except for the tokens whose segment gives a row in its place, as a picture's do."""
+    return Operation(Kernel.SUBSTITUTE, (x,), x.width).result
 
 
 def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
@@ -70,10 +77,21 @@ def take(x: Value, start: int, stop: int, *, every: int) -> Value:
     ).result
 
 
-def rotation(frequencies: Floats, magnitude: float = 1.0) -> Value:
-    """Cosines, then sines, of position * frequencies, times `magnitude`. Layers share it."""
+def rotation(
+    frequencies: Floats, magnitude: float = 1.0, *, axes: Sequence[int] | None = None
+) -> Value:
+    """Cosines, then sines, of position * frequencies, times `magnitude`. Layers share it.
+
+    For multi-section rope, `axes` says which of a token's rope positions each frequency takes.
+    """
     require(frequencies.size > 0, "rope has no frequencies")
-    inputs = (operand(frequencies, frequencies.size),)
+    if axes is None:
+        axes = [0] * frequencies.size
+    require(set(axes) <= set(range(MAX_ROPE_AXES)), f"rope has at most {MAX_ROPE_AXES} axes")
+    inputs = (
+        operand(frequencies, frequencies.size),
+        operand(np.array(axes, np.float32), frequencies.size),
+    )
     return Operation(Kernel.ROTATION, inputs, 2 * frequencies.size, factors=(magnitude,)).result
 
 
@@ -92,7 +110,7 @@ class KeyValues(NamedTuple):
 
 
 def write_kv(keys: Value, values: Value, head_size: int, *, window: int | None = None) -> KeyValues:
-    """Append to a cache, of which a query sees the last `window` positions, its own included."""
+    """Append to a cache, of which a query sees only keys less than `window` positions away."""
     heads = _count(keys, head_size, "a head")
     require(head_size <= MAX_HEAD_SIZE, f"heads of {head_size} are above {MAX_HEAD_SIZE}")
     require(window is None or 0 < window < 2**31, f"a window of {window} positions")
@@ -101,7 +119,10 @@ def write_kv(keys: Value, values: Value, head_size: int, *, window: int | None =
 
 
 def attend(queries: Value, cache: KeyValues, scale: float, *, cap: float | None = None) -> Value:
-    """Causal attention. Neighbouring query heads share a key head; `cap` soft-caps the scores."""
+    """Attention, which is causal unless a segment gives key ranges.
+
+    Neighbouring query heads share a key head; `cap` soft-caps the scores.
+    """
     heads, head_size, _ = cache.operation.sizes
     _count(queries, heads * head_size, "the key heads")
     inputs = (queries, cache.operation.result)
@@ -156,12 +177,16 @@ class Routing(NamedTuple):
     experts: int
 
 
-def route(scores: Value, chosen: int, *, renormalize: bool) -> Routing:
-    """Softmax over all experts, then the `chosen` largest; ties go to the lower number."""
+def route(
+    scores: Value, chosen: int, *, renormalize: bool, scales: Floats | None = None
+) -> Routing:
+    """Softmax over all experts, then the `chosen` largest; ties go to the lower number.
+
+    Last, each chosen expert's weight is multiplied by its entry of `scales`.
+    """
     require(0 < chosen <= scores.width, f"{chosen} of {scores.width} experts are chosen")
-    choices = Operation(
-        Kernel.ROUTE, (scores,), 2 * chosen, sizes=(scores.width, renormalize)
-    ).result
+    inputs = (scores,) if scales is None else (scores, operand(scales, scores.width))
+    choices = Operation(Kernel.ROUTE, inputs, 2 * chosen, sizes=(scores.width, renormalize)).result
     return Routing(choices, chosen, scores.width)
 
 

@@ -1,21 +1,24 @@
 from libc.stdint cimport uint8_t
 
-from pyengine.native.kernels cimport MAX_INPUTS, RowCall, RowKernel, Target
+from pyengine.native.kernels cimport MAX_INPUTS, ROPE_AXES, RowCall, RowKernel, Target
 from pyengine.native.team cimport Worker
 
 
-# The rows of a step begin with the wanted tokens of all its sequences, so that work which only
-# they need runs on a prefix. A sequence therefore has two runs: unwanted, then wanted.
+# A step has a row for each token. The wanted tokens of all its sequences come first, so that work
+# which only they need runs on a prefix. A sequence therefore has two runs: unwanted, then wanted.
 cdef struct Run:
     int first_row, count, position
+    int first_key, end_key  # all that its queries see
 
 cdef struct Sequence:
     Run runs[2]
-    uint8_t **pages[2]  # of the layers without and with a window
-    uint8_t *recurrent
+    uint8_t ***blocks  # for each kind of state, its pages or its one recurrent block
 
 cdef struct Row:
     int token, position
+    int first_key, end_key
+    int rope_positions[ROPE_AXES]
+    const float *given  # what stands in for the token's embedding, or NULL
     Sequence *sequence
 
 cdef struct Step:
@@ -26,7 +29,7 @@ cdef struct Step:
     size_t summary_floats
 
 cdef enum Indexing:
-    BY_ROW, BY_TOKEN, BY_POSITION, PRIVATE
+    BY_ROW, BY_TOKEN, BY_POSITION, GIVEN, PRIVATE
 
 cdef struct Operand:
     size_t base, stride
@@ -38,7 +41,8 @@ cdef struct Task:
     Operand out
     Operand inputs[MAX_INPUTS]
     int input_count
-    bint every_row, writes_kv, windowed
+    bint every_row, writes_kv
+    int state_kind
     size_t state_offset
 
 
@@ -73,5 +77,7 @@ cdef inline float *locate(const Operand *operand, const Step *step, Worker *work
     if operand.indexing == BY_TOKEN:
         row = step.rows[row].token
     elif operand.indexing == BY_POSITION:
-        row = step.rows[row].position
+        row = step.rows[row].rope_positions[0]
+    elif operand.indexing == GIVEN:
+        return <float *>step.rows[row].given
     return <float *>(operand.base + operand.stride * row)

@@ -53,7 +53,7 @@ cdef class Binder:
         """Fill in all of a task but its kernel."""
         cdef int i
         task.every_row = operation in self.plan.every_row
-        task.state_offset = self.plan.state_offsets.get(operation, 0)
+        task.state_kind, task.state_offset = self.plan.state_places.get(operation, (0, 0))
         task.out = self.operand(operation.result)
         task.call.width = operation.width
         task.call.parts = operation.parts

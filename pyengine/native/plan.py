@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pyengine.native import kernels
 from pyengine.native.graph import Kernel, Operation, Value, Weights
 from pyengine.native.schedule import Kind, Schedule, schedule
-from pyengine.native.state import StateLayout
+from pyengine.native.state import StateKind, StateLayout
 from pyengine.native.weights import stored_bytes
 
 FLOAT_BYTES = 4
@@ -79,8 +79,11 @@ class Plan:
         self.weights: list[Weights] = list(
             {id(matrix): matrix for each in operations for matrix in each.weights}.values()
         )
-        self.layout, self.state_offsets = _lay_out_state(operations, kv_type)
+        self.layout, self.state_places = _lay_out_state(operations, kv_type)
         self.buffers = _Buffers(order, inputs, rows)
+
+    def with_outputs(self, outputs: Sequence[Value]) -> Plan:
+        return Plan(outputs, inputs=self.inputs, kv_type=self.kv_type, rows=self.rows)
 
     def place(self, value: Value) -> Place:
         offset, stride = self.buffers.places[value.operation]
@@ -137,24 +140,24 @@ def _stride(width: int) -> int:
 
 def _lay_out_state(
     operations: list[Operation], kv_type: str
-) -> tuple[StateLayout, dict[Operation, int]]:
-    offsets = {}
-    page_bytes = window_page_bytes = longest_window = recurrent_bytes = 0
+) -> tuple[StateLayout, dict[Operation, tuple[int, int]]]:
+    """The layout, and for each operation with state, the index of its kind and its offset."""
+    sizes: dict[StateKind, int] = {}
+    places = {}
     for operation in operations:
         if operation.state:
-            offsets[operation] = recurrent_bytes
-            recurrent_bytes += operation.state * FLOAT_BYTES
+            kind = StateKind(paged=False)
+            size = operation.state * FLOAT_BYTES
         elif operation.kernel is Kernel.WRITE_KV:
             heads, head_size, window = operation.sizes
+            kind = StateKind(paged=True, window=window)
             size = heads * kernels.cache_head_bytes(kv_type, head_size)
-            if window:
-                offsets[operation] = window_page_bytes
-                window_page_bytes += size
-                longest_window = max(longest_window, window)
-            else:
-                offsets[operation] = page_bytes
-                page_bytes += size
-    return StateLayout(page_bytes, window_page_bytes, longest_window, recurrent_bytes), offsets
+        else:
+            continue
+        offset = sizes.setdefault(kind, 0)
+        places[operation] = (list(sizes).index(kind), offset)
+        sizes[kind] += size
+    return StateLayout(sizes), places
 
 
 def _role(tensor_name: str) -> str:

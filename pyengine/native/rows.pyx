@@ -3,8 +3,8 @@
 from libc.stdint cimport uint8_t
 
 from pyengine.native.kernels cimport PAGE, RowCall, address_of
-from pyengine.native.phase cimport (BY_POSITION, BY_TOKEN, Binder, Operand, Phase, Row, Run,
-                                    Sequence, Step, Task, locate, rows_for)
+from pyengine.native.phase cimport (BY_POSITION, BY_TOKEN, GIVEN, Binder, Operand, Phase, Row,
+                                    Run, Sequence, Step, Task, locate, rows_for)
 from pyengine.native.team cimport Worker, claim, share_start
 
 from pyengine.native.graph import Kernel
@@ -15,6 +15,7 @@ cdef inline RowCall call_for(const Task *task, const Step *step, Worker *worker,
     cdef RowCall call = task.call
     cdef int i
     call.position = step.rows[row].position
+    call.rope_positions = step.rows[row].rope_positions
     call.out = locate(&task.out, step, worker, row)
     for i in range(task.input_count):
         call.inputs[i] = locate(&task.inputs[i], step, worker, row)
@@ -39,9 +40,12 @@ cdef class RowPhase(Phase):
                 _bind_table(task, binder, operation.weights[0])
             elif operation.kernel is Kernel.WRITE_KV:
                 task.kernel = binder.target.cache_format(binder.plan.kv_type).write_kv
-                task.writes_kv, task.windowed = True, operation.sizes[2] > 0
+                task.writes_kv = True
             else:
                 task.kernel = binder.target.row_kernel(operation.kernel.value)
+            if operation.kernel is Kernel.SUBSTITUTE:
+                task.input_count = 2
+                task.inputs[1] = Operand(0, 0, GIVEN)
             task += 1
 
     cdef void run(self, const Step *step, Worker *worker) noexcept nogil:
@@ -58,7 +62,7 @@ cdef class RowPhase(Phase):
                 if row < rows_for(step, task.every_row):
                     call = call_for(task, step, worker, row)
                     if task.writes_kv:
-                        page = token.sequence.pages[task.windowed][token.position // PAGE]
+                        page = token.sequence.blocks[task.state_kind][token.position // PAGE]
                         call.state = page + task.state_offset
                     task.kernel(&call)
 
@@ -92,6 +96,6 @@ cdef class RecurrentPhase(Phase):
             for run in sequence.runs[:2]:
                 for row in range(run.first_row, run.first_row + run.count):
                     call = call_for(&self.task, step, worker, row)
-                    call.state = sequence.recurrent + self.task.state_offset
+                    call.state = sequence.blocks[self.task.state_kind][0] + self.task.state_offset
                     call.part = number % parts
                     self.task.kernel(&call)

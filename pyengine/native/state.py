@@ -2,39 +2,72 @@
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Memory: TypeAlias = mmap.mmap | NDArray[np.uint8]
+from pyengine.native.graph import Floats
+from pyengine.native.kernels import PAGE_TOKENS
+
+Block: TypeAlias = Sized  # for an executor, writable memory
+Integers: TypeAlias = NDArray[np.int32]
+
+
+class StateKind(NamedTuple):
+    """How some layers keep their state. All layers of one kind share the same blocks.
+
+    A paged kind is a KV cache, whose block i holds the positions from i * PAGE_TOKENS on. A step
+    writes only its own positions and ignores later ones, so full pages can be shared, a
+    part-filled page can be copied, and to rewind is to step from an earlier position.
+
+    Any other kind is recurrent: one block, which starts as zeros and cannot be rewound.
+    """
+
+    paged: bool
+    window: int = 0  # if not 0, position p reads back only to p - window + 1
+
+    def blocks_used(self, start: int, end: int) -> range:
+        """The blocks that a step over the positions from `start` to `end` reads or writes."""
+        if not self.paged:
+            return range(1)
+        first_key = max(0, start - self.window + 1) if self.window else 0
+        return range(first_key // PAGE_TOKENS, -(-end // PAGE_TOKENS))
+
+
+FULL_KV = StateKind(paged=True)
+RECURRENT = StateKind(paged=False)
 
 
 @dataclass(frozen=True)
 class StateLayout:
-    """The sizes of a sequence's state. The caller owns the memory; a size of 0 needs none.
+    """The kinds of state that a plan has, and the size of each one's blocks."""
 
-    Page i holds the keys and values of positions i * PAGE_TOKENS and on, for all layers of its
-    kind. A step writes only its own positions and ignores later ones, so full pages can be
-    shared, a part-filled page can be copied, and to rewind is to step from an earlier position.
-    Recurrent state starts as zeros and cannot be rewound.
-    """
+    block_bytes: Mapping[StateKind, int]
 
-    page_bytes: int  # the layers that see every position
-    window_page_bytes: int  # the layers that see a window
-    window: int  # the longest window: position p reads back to p - window + 1
-    recurrent_bytes: int
+    @property
+    def recurrent_bytes(self) -> int:
+        return self.block_bytes.get(RECURRENT, 0)
+
+    @property
+    def keeps_every_position(self) -> bool:
+        """Whether the state of a sequence also serves all shorter ones."""
+        return self.block_bytes.keys() <= {FULL_KV}
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. The caller owns the memory of its state."""
 
     tokens: Sequence[int]
-    position: int  # of the first token
+    position: int  # of the first token, in the sequence and so in its KV cache
     wanted: int  # how many of the last tokens need outputs
-    pages: Sequence[Memory] = ()
-    window_pages: Sequence[Memory | None] = ()  # None where the window has passed
-    recurrent: Memory | None = None
+    blocks: Mapping[StateKind, Sequence[Block | None]] = {}  # None where a window has passed
+    # [tokens, 2]: the first position that each token attends to, and the end. A range holds the
+    # token itself and ends within the segment. By default attention is causal.
+    key_ranges: Integers | None = None
+    # [tokens, axes]: what rope and a table of positions take. By default, the token's position.
+    rope_positions: Integers | None = None
+    # For `ops.substitute`: an index into `tokens`, and the rows of the tokens from there on.
+    given_rows: Sequence[tuple[int, Floats]] = ()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 # A step waits for its slowest thread. Efficiency cores run at about half the pace of the fastest,
@@ -28,12 +29,12 @@ def usable_cores(allowed: set[int], root: Path) -> int:
 
 
 def _fast_cores(allowed: set[int], root: Path) -> int:
-    efficient = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))  # Intel's hybrids
+    efficient = _cpu_list(read_setting(root / "sys/devices/cpu_atom/cpus"))  # Intel's hybrids
     capacities = {}
     for cpu in allowed - efficient or allowed:
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
-        capacities[core] = int(_read(folder / "cpu_capacity") or 1)
+        core = read_setting(folder / "topology/thread_siblings_list") or str(cpu)
+        capacities[core] = int(read_setting(folder / "cpu_capacity") or 1)
     fastest = max(capacities.values())
     return sum(capacity >= FAST_SHARE * fastest for capacity in capacities.values())
 
@@ -41,16 +42,21 @@ def _fast_cores(allowed: set[int], root: Path) -> int:
 def _quota(root: Path) -> float:
     """The tightest CPU quota of this process's control groups and their ancestors, in cores."""
     quotas = [math.inf]
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for folder in control_groups(root):
+        version_1 = [read_setting(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        quota, period = read_setting(folder / "cpu.max").split() or version_1
+        if quota.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas)
+
+
+def control_groups(root: Path) -> Iterator[Path]:
+    """The folders of this process's control groups, and of their ancestors."""
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
-            quota, period = _read(folder / "cpu.max").split() or version_1
-            if quota.isdigit():
-                quotas.append(int(quota) / int(period))
-    return min(quotas)
+            yield root / "sys/fs/cgroup" / controllers / level
 
 
 def _cpu_list(text: str) -> set[int]:
@@ -59,7 +65,7 @@ def _cpu_list(text: str) -> set[int]:
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

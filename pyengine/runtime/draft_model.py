@@ -12,30 +12,33 @@ from pyengine.errors import Error
 from pyengine.native.graph import Floats
 from pyengine.runtime.prefixes import PrefixCache
 from pyengine.runtime.runner import Runner
+from pyengine.runtime.sharing import Sharing
 from pyengine.runtime.speculation import MOST_DRAFTED
 from pyengine.runtime.state import Pool, State
-from pyengine.sampling import Sampler
+from pyengine.sampling import Options, Sampler
 
 log = logging.getLogger(__name__)
 
-_HOPE = 0.7  # the share of right guesses that is assumed until it is known
+_ASSUMED_CHANCE = 0.7  # of a right guess, until some have been checked
 _PROMPT_ROWS_PER_TOKEN = 8  # reading a long prompt pays only once the reply proves long too
 
 
 class DraftModel:
-    """What the drafters of all requests share. It remembers only the latest conversation."""
+    """What the drafters of all requests share. Only the latest conversation is cached."""
 
     def __init__(self, runner: Runner, context_length: int, limit: float) -> None:
         self.runner = runner
         self.context_length = context_length
         self.prefixes = PrefixCache(budget=0)
-        self.pool = Pool(limit, self.prefixes.evict)
+        self.pool = Pool(limit, self.prefixes.evict, runner.allocator)
         self.seconds = 0.0  # of a one-row step
 
     def step(self, state: State, tokens: list[int], wanted: int, *, tentative: bool) -> Floats:
         started = perf_counter()
-        rows = self.runner.step([state.segment(tokens, wanted, tentative=tentative)])
-        state.length += len(tokens)
+        segment = state.segment(tokens, wanted, tentative=tentative)
+        [rows] = self.runner.step([segment])
+        self.runner.verify()
+        state.advance(segment)
         if len(tokens) == 1:
             seconds = perf_counter() - started
             known = self.seconds or seconds
@@ -46,13 +49,16 @@ class DraftModel:
 class ModelDrafter:
     """Guesses with the request's own sampler: the same random numbers make the models agree."""
 
-    def __init__(self, model: DraftModel, sampler: Sampler, prompt_length: int, cache: bool):
+    def __init__(
+        self, model: DraftModel, sampler: Sampler, prompt_length: int, options: Options
+    ) -> None:
         self._model = model
         self._sampler = sampler
         self._prompt_length = prompt_length
-        self._cache = cache
+        self._cache = options["cache"]
+        self._sharing = Sharing(options["cache_scope"], [prompt_length])
         self._state: State | None = None
-        self._chance = _HOPE
+        self._chance = _ASSUMED_CHANCE
         self._guesses: list[int] = []
         self._guessed_at = 0
         self._failed = False
@@ -65,7 +71,8 @@ class ModelDrafter:
         if self._state is None:
             self._state = State(self._model.runner.layout, self._model.pool)
             if self._cache:
-                self._model.prefixes.resume(self._state, np.array(tokens[:-1], np.int32))
+                keys = np.array(tokens, np.int64)
+                self._model.prefixes.resume(self._state, keys, len(keys) - 1, self._sharing.scope)
         self._learn(self._state, tokens)
         affordable = _PROMPT_ROWS_PER_TOKEN * (len(tokens) - self._prompt_length)
         backlog = len(tokens) - self._state.length
@@ -76,10 +83,12 @@ class ModelDrafter:
     def draft(self, tokens: list[int], count: int) -> list[int]:
         assert self._state is not None
         try:
-            self._guesses, self._guessed_at = self._guess(self._state, tokens, count), len(tokens)
+            self._guesses = self._guess(self._state, tokens, count)
+            self._guessed_at = len(tokens)
         except (Error, OSError) as error:
             log.warning("Going on without the draft model: %s", error)
-            self._failed, self._state = True, None
+            self._failed = True
+            self._state = None
         return self._guesses
 
     def rewind(self, length: int) -> None:
@@ -93,12 +102,14 @@ class ModelDrafter:
     def finish(self, tokens: list[int]) -> None:
         if self._state is not None and self._cache:
             self._learn(self._state, tokens)
-            self._model.prefixes.keep(self._state.snapshot(tokens))
+            self._model.prefixes.keep(
+                self._state.snapshot(np.array(tokens, np.int64)), self._sharing
+            )
         self._state = None
 
     def _guess(self, state: State, tokens: list[int], count: int) -> list[int]:
-        model, backlog = self._model, tokens[state.length :]
-        model.runner.verify()
+        model = self._model
+        backlog = tokens[state.length :]
         if len(backlog) > model.runner.rows:  # a step at a time, so that streams do not stall
             model.step(state, backlog[: model.runner.rows], 0, tentative=False)
             return []
@@ -113,7 +124,7 @@ class ModelDrafter:
         """Compare the last guesses with what came, and take the wrong ones back."""
         if not self._guesses:
             # Text changes, so a drafter that has fallen out of use gets another try in time.
-            self._chance += 0.003 * max(0.0, _HOPE - self._chance)
+            self._chance += 0.003 * max(0.0, _ASSUMED_CHANCE - self._chance)
             return
         agreed = self._guessed_at
         for guess, token in zip(self._guesses, tokens[agreed:], strict=False):

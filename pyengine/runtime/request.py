@@ -6,18 +6,19 @@ import os
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from pyengine.errors import Error
 
 if TYPE_CHECKING:
     from pyengine.native import Segment
     from pyengine.native.graph import Floats
+    from pyengine.runtime.insets import Inset
     from pyengine.runtime.state import State
 
-Output: TypeAlias = Literal["logits", "hidden"]
+Output: TypeAlias = str  # a name that the runner knows, such as "logits" or "hidden"
 
 
 class Signal:
@@ -65,6 +66,8 @@ class Request(ABC):
     """
 
     output: Output = "logits"
+    side_outputs: tuple[Output, ...] = ()  # from the same steps, for `receive_side_outputs`
+    insets: Sequence[Inset] = ()  # the parts of the prompt that are not causal text, in order
     boundaries: Sequence[int] = ()  # where the prompt's messages end
     cache_scope: str | None = None  # state is shared only among requests of one scope
     owner: object = None  # requests of one owner share a turn; by default, those of one `submit`
@@ -87,6 +90,9 @@ class Request(ABC):
     def draft(self, rows: int) -> Sequence[int]:
         """Guesses at the tokens to come, worth adding to a step that has `rows` already."""
         return ()
+
+    def receive_side_outputs(self, segment: Segment, rows: Mapping[Output, Floats]) -> None:  # noqa: B027
+        """Called just before `receive`, for the same tokens."""
 
     @abstractmethod
     def receive(self, state: State, segment: Segment, rows: Floats) -> None:
@@ -117,15 +123,3 @@ def without_frames(error: BaseException) -> BaseException:
     error.add_note("On the engine thread:\n" + "".join(traceback.format_exception(error)).rstrip())
     error.__traceback__ = error.__cause__ = error.__context__ = None
     return error
-
-
-def wait_for(requests: Sequence[Request]) -> None:
-    """Wait until all have ended. An error or Ctrl-C stops the rest."""
-    try:
-        for request in requests:
-            request.ending.wait(request.has_ended)
-            if request.error is not None:
-                raise request.error
-    finally:
-        for request in requests:
-            request.cancel()

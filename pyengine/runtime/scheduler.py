@@ -2,71 +2,61 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from pyengine.native import PAGE_TOKENS, Segment
+from pyengine.native import Segment
 from pyengine.native.graph import Floats
+from pyengine.runtime.batching import Batch, Batcher
 from pyengine.runtime.engine import engine
-from pyengine.runtime.prefixes import (
-    LONG_PROMPT,
-    WORTH_SHARING,
-    PrefixCache,
-    shared_length,
-    snapshot_marks,
-)
+from pyengine.runtime.insets import check_insets
+from pyengine.runtime.prefixes import PrefixCache
 from pyengine.runtime.request import Request, without_frames
-from pyengine.runtime.runner import MOST_LOGIT_ROWS, Runner
+from pyengine.runtime.reuse import Reuse
+from pyengine.runtime.runner import StepRunner
 from pyengine.runtime.speculation import MOST_DRAFTED, StepCosts
-from pyengine.runtime.state import Pool, State, Tokens, state_bytes
+from pyengine.runtime.state import Pool, State, state_bytes
+from pyengine.runtime.turns import MOST_RUNNING, Entry, Turns
 
 if TYPE_CHECKING:
     from pyengine.runtime.store import PrefixStore
 
-MOST_RUNNING = MOST_LOGIT_ROWS  # so that each can have a token in every step
-ROWS_BESIDE_STREAMS = 32  # of prefill, in a step that streams are waiting for
-_STEPS_PER_CHECK = 16  # of the model's files, which are also checked at each request's two ends
 
+class _Flight(NamedTuple):
+    """A step that the runner has been given."""
 
-class Running:
-    def __init__(self, request: Request, state: State, prompt: Tokens, marks: set[int]) -> None:
-        self.request, self.state, self.prompt = request, state, prompt
-        self.resumed = state.length  # how much of the prompt was cached
-        self.marks = marks  # lengths at which to keep its state for others
-
-    @property
-    def backlog(self) -> int:
-        return len(self.request.tokens) - self.state.length
-
-
-Batch: TypeAlias = dict[Running, Segment]
+    batch: Batch
+    awaiting: set[Entry]  # those that cannot take another step before this one lands
+    timed_from: float | None  # for a decode step that has the runner to itself
 
 
 class Scheduler:
     """Admits, steps and retires requests. All but `submit` is for the engine thread."""
 
     def __init__(
-        self, runner: Runner, limit: float, prefix_budget: float, store: PrefixStore | None
+        self, runner: StepRunner, limit: float, prefix_budget: float, store: PrefixStore | None
     ) -> None:
         """`limit` bounds the bytes of all state, and `prefix_budget` those kept for later."""
         self.runner = runner
         self.costs = StepCosts()
         self._prefixes = PrefixCache(prefix_budget)
-        self.pool = Pool(limit, self._prefixes.evict, runner.new_block)
-        self._store = store
+        self.pool = Pool(limit, self._prefixes.evict, runner.allocator)
+        self._reuse = Reuse(self._prefixes, store, self.pool)
+        self._batcher = Batcher(runner.rows)
         self._refusal: Exception | None = None
-        self._steps = 0
         self._forget_requests()
 
     def submit(self, requests: Sequence[Request]) -> None:
+        owner = object()
         for request in requests:
             request.on_cancel = self._notice_cancellation
+            if request.owner is None:
+                request.owner = owner
         engine.post(partial(self._enter, requests))
 
     def close(self, refusal: Exception) -> None:
@@ -78,8 +68,8 @@ class Scheduler:
 
     def _forget_requests(self) -> None:
         self._process = os.getpid()
-        self._waiting: deque[Request] = deque()
-        self._running: list[Running] = []
+        self._turns = Turns()
+        self._flights: deque[_Flight] = deque()
         self._long_step: list[Request] = []
         self._posted = self._may_admit = self._cancellations = False
 
@@ -96,241 +86,218 @@ class Scheduler:
             if self._refusal or request.complete or request.cancelled:
                 request.end(self._refusal)
             else:
-                self._waiting.append(request)
+                self._turns.add(request, State(self.runner.layout, self.pool))
         self._may_admit = True
         if not self._posted:
-            self._turn()
+            self._work()
 
-    def _turn(self) -> None:
+    def _work(self) -> None:
+        """One round, after which other jobs of the engine get their turn."""
         try:
             if self._cancellations:
                 self._drop_cancelled()
-            if self._may_admit or not self._running:
+            if self._may_admit or not self._turns.running:
                 self._admit()
-            if self._running:
+            if self._turns.running:
                 self._step()
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._fail_all(without_frames(error))
-        self._posted = bool(self._running or self._waiting)
+        self._posted = bool(self._turns)
         if self._posted:
-            engine.post(self._turn)
-
-    def _drop_cancelled(self) -> None:
-        self._cancellations = False
-        for running in [each for each in self._running if each.request.cancelled]:
-            self._retire(running)
-        waiting, self._waiting = self._waiting, deque()
-        for request in waiting:
-            if request.cancelled:
-                request.end()
-            else:
-                self._waiting.append(request)
-        self._may_admit = True
-
-    def _fail_all(self, error: BaseException) -> None:
-        for request in [*(each.request for each in self._running), *self._waiting]:
-            request.end(error)
-        self._running.clear()
-        self._waiting.clear()
+            engine.post(self._work)
 
     # Admission
 
     def _admit(self) -> None:
-        self.runner.verify()
         self._may_admit = False
-        postponed: list[Request] = []
-        while self._waiting and len(self._running) + len(postponed) < MOST_RUNNING:
-            request = self._waiting[0]
-            if self._running and not self._has_room(request):
-                break
-            if not self._start(request):
-                postponed.append(request)
-            self._waiting.popleft()
-        self._waiting.extendleft(reversed(postponed))
+        smallest_refused = math.inf
+        for entry in self._turns.next_in_line():
+            may_displace = self._turns.may_displace(entry)
+            length = len(entry.request.tokens)
+            # Only a new call may pass a request that lacks room, and only with a shorter one.
+            if smallest_refused < math.inf and not (may_displace and length < smallest_refused):
+                continue
+            if self._make_room_for(entry):
+                self._start(entry)
+            else:
+                smallest_refused = length
+                self._may_admit |= may_displace  # in a few steps others will have had their turn
 
-    def _has_room(self, newcomer: Request) -> bool:
-        layout, rows = self.runner.layout, self.runner.rows
-        requests = [newcomer, *(each.request for each in self._running)]
-        needed = sum(state_bytes(layout, len(request.tokens), rows) for request in requests)
-        return needed <= self.pool.capacity
-
-    def _start(self, request: Request) -> bool:
-        """Give a request its state, unless another is about to compute much of its prompt."""
-        state, prompt = State(self.runner.layout, self.pool), np.array(request.tokens, np.int32)
-        marks: set[int] = set()
-        if request.cache:
-            reusable = prompt[: request.next_wanted]
-            seen_before = self._prefixes.resume(state, reusable)
-            if self._follows_another(reusable, state.length):
+    def _make_room_for(self, entry: Entry) -> bool:
+        if self._fit(entry, self._turns.running):
+            return True
+        if self._turns.may_displace(entry):
+            self._land_all()  # only state that is at rest can be kept as a prefix
+        staying = list(self._turns.running)
+        displaceable = self._turns.displaceable_by(entry, self._batcher.steps)
+        while not self._fit(entry, staying):
+            if (other := next(displaceable, None)) is None:
                 return False
-            if self._store:
-                self._store.resume(state, reusable, self.pool)
-            stored = self._store is not None
-            marks = snapshot_marks(
-                state.layout, state.length, len(prompt), request.boundaries, stored=stored
-            )
-            if seen_before >= state.length + WORTH_SHARING:  # two prompts part here; more may
-                marks.add(seen_before)
-        request.start(state.length)
-        self._running.append(Running(request, state, prompt, marks))
+            staying.remove(other)
+        for other in [each for each in self._turns.running if each not in staying]:
+            self._preempt(other)
         return True
 
-    def _follows_another(self, tokens: Tokens, cached: int) -> bool:
-        for other in self._running:
-            if other.request.cache and other.state.length < len(other.prompt):
-                shared = shared_length(other.prompt, tokens)
-                if shared >= cached + WORTH_SHARING and shared > other.state.length:
-                    other.marks.add(shared)
-                    return True
-        return False
+    def _fit(self, newcomer: Entry, others: list[Entry]) -> bool:
+        """Alone, any request may try."""
+        if not others:
+            return True
+        lengths = [len(each.request.tokens) for each in (newcomer, *others)]
+        needed = sum(state_bytes(self.runner.layout, each, self.runner.rows) for each in lengths)
+        return len(others) < MOST_RUNNING and needed <= self.pool.capacity
+
+    def _start(self, entry: Entry) -> None:
+        request = entry.request
+        try:
+            self.runner.prepare(entry.outputs)
+            check_insets(request.insets, len(request.tokens), self.runner.rows)
+        except ValueError as error:
+            self._end(entry, without_frames(error))
+            return
+        if self._reuse.resume(entry, self._turns.running):
+            self._turns.start(entry, self._batcher.steps)
+            request.start(entry.state.length)
 
     # Steps
 
     def _step(self) -> None:
         try:
-            batch, decoding = self._next_batch(self._running)
+            while ready := self._ready():
+                streaming = any(each.backlog <= 1 for each in self._turns.running)
+                batch = self._batcher.next_batch(ready, streaming=streaming)
+                if all(entry.request.cancelled for entry in batch.segments):
+                    self._cancellations = True
+                    return
+                self._launch(batch)
         except OSError as shortage:
-            self._make_room(shortage)
+            self._relieve(shortage)
+        else:
+            self._land()
+
+    def _ready(self) -> list[Entry]:
+        """Who may join another step now. Streams are dealt out evenly, a group for each stage."""
+        running, stages = self._turns.running, self.runner.stages
+        if stages == 1:
+            return [] if self._flights else running
+        streams = sum(each.backlog <= 1 for each in running)
+        # A spare chunk keeps the first stage busy, but a spare group would read the weights again.
+        if len(self._flights) >= (stages if streams else stages + 1):
+            return []
+        away = {entry for flight in self._flights for entry in flight.awaiting}
+        free = [each for each in running if each not in away]
+        group = sorted((each for each in free if each.backlog == 1), key=lambda e: e.stepped_at)
+        return group[: math.ceil(streams / stages)] + [each for each in free if each.backlog > 1]
+
+    def _launch(self, batch: Batch) -> None:
+        """Steps finish in order, so a prompt's next chunk may follow before this one has landed."""
+        timed_from = perf_counter() if batch.decoding and not self._flights else None
+        self.runner.launch(list(batch.segments.values()))
+        awaiting = set()
+        for entry, segment in batch.segments.items():
+            entry.state.advance(segment)
+            if segment.wanted or min(entry.marks, default=math.inf) <= entry.state.length:
+                awaiting.add(entry)
+        self._flights.append(_Flight(batch, awaiting, timed_from))
+
+    def _land(self) -> None:
+        batch, _, timed_from = self._flights.popleft()
+        outputs = self._outputs_of(batch)
+        if outputs is None:
             return
-        started = perf_counter()
-        rows = self._run(batch)
-        if rows is not None:
-            self.costs.record(len(rows) if decoding else 0, perf_counter() - started)
-            self._deliver(batch, rows)
+        rows = 0 if timed_from is None else len(outputs[0])
+        self.costs.record(rows, perf_counter() - (timed_from or 0))
+        self.runner.verify()  # nothing from a half-rewritten file may be delivered or kept
+        first = 0
+        for entry, segment in batch.segments.items():
+            self._deliver(
+                entry, segment, [rows[first : first + segment.wanted] for rows in outputs]
+            )
+            first += segment.wanted
 
-    def _next_batch(self, ready: list[Running]) -> tuple[Batch, bool]:
-        """A step's segments, and whether all are decoding. OSError means a lack of memory."""
-        self._steps += 1
-        if self._steps % _STEPS_PER_CHECK == 0:
-            self.runner.verify()
-        output = ready[self._steps % len(ready)].request.output
-        peers = [each for each in ready if each.request.output == output]
-        streams = sum(each.backlog == 1 for each in peers)
-        if streams == len(peers):
-            return self._decode_batch(self._drafts(peers)), True
-        return self._mixed_batch(peers, streams), False
+    def _land_all(self) -> None:
+        while self._flights:
+            self._land()
 
-    def _drafts(self, streams: list[Running]) -> dict[Running, Sequence[int]]:
-        drafts, rows = {}, len(streams)
-        for running in streams:
-            drafts[running] = draft = running.request.draft(rows)
-            rows += len(draft)
-        return drafts
-
-    def _decode_batch(self, drafts: dict[Running, Sequence[int]]) -> Batch:
-        batch = {}
-        for running, draft in drafts.items():
-            tokens = [running.request.tokens[-1], *draft]
-            batch[running] = running.state.segment(tokens, len(tokens), tentative=bool(draft))
-        return batch
-
-    def _mixed_batch(self, peers: list[Running], streams: int) -> Batch:
-        """Streams go first. The oldest prompt and the shortest take turns to go next."""
-        oldest_first = self._steps % 2
-        peers.sort(key=lambda each: min(each.backlog, 2) if oldest_first else each.backlog)
-        room = self.runner.rows
-        if any(each.backlog == 1 for each in self._running):
-            room = min(room, streams + ROWS_BESIDE_STREAMS)
-        outputs = MOST_LOGIT_ROWS if peers[0].request.output == "logits" else room
-        batch = {}
-        for running in peers:
-            request, state = running.request, running.state
-            end = min(len(request.tokens), state.length + room, request.next_wanted + outputs)
-            if state.layout.recurrent_bytes:  # it can be kept only between steps
-                end = min([end, *running.marks])
-            if end > state.length:
-                wanted = max(0, end - request.next_wanted)
-                batch[running] = state.segment(request.tokens[state.length : end], wanted)
-                room -= end - state.length
-                outputs -= wanted
-        return batch
-
-    def _run(self, batch: Batch) -> Floats | None:
+    def _outputs_of(self, batch: Batch) -> list[Floats] | None:
         """None if the step was interrupted. Short ones are left to finish, for their state."""
-        segments = list(batch.values())
-        if len(segments[-1].tokens) > 1 + MOST_DRAFTED or len(segments) > 1:
-            self._long_step = [running.request for running in batch]
+        segments = batch.segments
+        if len(segments) > 1 or any(len(s.tokens) > 1 + MOST_DRAFTED for s in segments.values()):
+            self._long_step = [entry.request for entry in segments]
         try:
-            if all(running.request.cancelled for running in batch):  # while it was being made
-                self._cancellations = True
-                return None
-            return self.runner.step(segments, next(iter(batch)).request.output)
+            return self.runner.land(batch.outputs)
         except InterruptedError:
-            for running in batch:
-                if running.state.recurrent is not None:
-                    self._preempt(running)
+            for entry, segment in segments.items():
+                entry.state.truncate(segment.position)
+                entry.computed = entry.state.length
             self._cancellations = True
             return None
         finally:
             self._long_step = []
 
-    def _deliver(self, batch: Batch, rows: Floats) -> None:
-        for running, segment in batch.items():
-            self._advance(running, segment, rows[: segment.wanted])
-            rows = rows[segment.wanted :]
-
-    def _advance(self, running: Running, segment: Segment, rows: Floats) -> None:
-        request, state = running.request, running.state
-        state.length += len(segment.tokens)
+    def _deliver(self, entry: Entry, segment: Segment, outputs: list[Floats]) -> None:
+        request, state = entry.request, entry.state
+        entry.computed = segment.position + len(segment.tokens)
+        if entry.computed < state.length:  # its next chunk is in flight
+            return
         try:
             if segment.wanted:
+                rows, *side_rows = outputs
+                if side_rows:
+                    named = dict(zip(request.side_outputs, side_rows, strict=True))
+                    request.receive_side_outputs(segment, named)
                 request.receive(state, segment, rows)
         except Exception as error:
-            self._running.remove(running)
-            self._may_admit = True
-            request.end(without_frames(error))
+            self._end(entry, without_frames(error))
             return
-        self._keep_for_later(running, segment)
+        self._may_admit |= self._reuse.after_step(entry, segment.position)
         if request.complete:
-            self.runner.verify()
-            self._retire(running)
+            self._reuse.keep(entry)
+            self._end(entry)
 
-    def _keep_for_later(self, running: Running, segment: Segment) -> None:
-        request, state = running.request, running.state
-        if request.cache:
-            if self._store:
-                self.runner.verify()  # state from a half-rewritten file must not outlive us
-                _save(self._store, running, segment.position)
-            if running.marks and min(running.marks) <= state.length:
-                running.marks = {mark for mark in running.marks if mark > state.length}
-                self._prefixes.keep(state.snapshot(request.tokens))
-                self._may_admit = True
+    # Giving way and ending
 
-    def _retire(self, running: Running) -> None:
-        request = running.request
-        if request.cache:
-            self._prefixes.keep(running.state.snapshot(request.tokens))
-        self._running.remove(running)
+    def _relieve(self, shortage: OSError) -> None:
+        """A step lacks memory, and no prefix is left to evict."""
+        running = self._turns.running
+        if self._flights:  # which may end requests, and so make room
+            self._land_all()
+        elif any(entry.state.drop_bookmark() for entry in running):
+            pass  # going back will be slower, and give the same result
+        elif entry := self._turns.first_to_give_way():
+            self._preempt(entry)
+            self._may_admit = False  # it waits until another has ended
+        else:
+            problem = (
+                f"No memory for the state of {len(running[0].request.tokens)} tokens "
+                f"({shortage.strerror}). Use a shorter prompt or kv_type='Q8_0', or allow more "
+                "memory."
+            )
+            self._end(running[0], MemoryError(problem))
+
+    def _preempt(self, entry: Entry) -> None:
+        """Make it wait. What it has to compute again will be the same to the bit."""
+        self._reuse.keep(entry)
+        entry.state.clear()
+        self._turns.pause(entry)
+
+    def _drop_cancelled(self) -> None:
+        self._cancellations = False
+        if any(entry.request.cancelled for entry in self._turns.running):
+            self._land_all()
+        in_flight = {entry for flight in self._flights for entry in flight.batch.segments}
+        for entry in self._turns.entries():
+            if entry.request.cancelled and entry not in in_flight:
+                self._reuse.keep(entry)
+                self._end(entry)
+
+    def _end(self, entry: Entry, error: BaseException | None = None) -> None:
+        entry.state.clear()
+        self._turns.remove(entry)
         self._may_admit = True
-        request.end()
+        entry.request.end(error)
 
-    def _preempt(self, running: Running) -> None:
-        """Take its state away. Computed again later, it will be the same to the bit."""
-        self._running.remove(running)
-        self._waiting.appendleft(running.request)
-
-    def _make_room(self, shortage: OSError) -> None:
-        """No prefix is left to evict, so the youngest request waits until another has ended."""
-        if len(self._running) > 1:
-            self._preempt(self._running[-1])
-            self._may_admit = False
-            return
-        request = self._running.pop().request
-        problem = (
-            f"No memory for the state of {len(request.tokens)} tokens ({shortage.strerror}). "
-            "Use a shorter prompt or kv_type='Q8_0', or allow more memory."
-        )
-        request.end(MemoryError(problem))
-
-
-def _save(store: PrefixStore, running: Running, before: int) -> None:
-    """Write what the step from length `before` has completed."""
-    state, tokens, end = running.state, running.request.tokens, len(running.prompt)
-    if state.length // PAGE_TOKENS > before // PAGE_TOKENS:
-        store.save(state, tokens)
-        for mark in running.marks:
-            held = mark == state.length if state.recurrent else mark <= state.length
-            if held and mark % PAGE_TOKENS == 0:
-                store.save(state, tokens, mark)
-    if before < end <= state.length and end - running.resumed > LONG_PROMPT:
-        store.save_tail(state, running.prompt)
+    def _fail_all(self, error: BaseException) -> None:
+        for flight in self._flights:  # they must still land, or the stages would be out of step
+            flight.batch.segments.clear()
+        for entry in self._turns.entries():
+            self._end(entry, error)

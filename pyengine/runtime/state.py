@@ -6,31 +6,24 @@ import errno
 import mmap as system
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from mmap import mmap
-from typing import TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyengine.native import PAGE_TOKENS, Segment, StateLayout
+from pyengine.native import PAGE_TOKENS, Segment, StateKind, StateLayout
+from pyengine.native.state import RECURRENT, Block
 
-Tokens: TypeAlias = NDArray[np.int32]
+# For each position of a sequence, what decides its state. For text that is the token's id.
+CacheKeys: TypeAlias = NDArray[np.int64]
 
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE = 23  # which Python does not name
-
-
-def page_count(length: int) -> int:
-    return -(-length // PAGE_TOKENS)
-
-
-def first_window_page(layout: StateLayout, position: int) -> int:
-    """The earliest page that the token at `position` can see in a windowed layer."""
-    return max(0, position - layout.window + 1) // PAGE_TOKENS
 
 
 def state_bytes(layout: StateLayout, length: int, rows: int) -> int:
@@ -38,10 +31,13 @@ def state_bytes(layout: StateLayout, length: int, rows: int) -> int:
 
     That counts one spare block of each kind, for the moment when a shared one is copied.
     """
-    pages = page_count(length) + 1
-    window_pages = min(pages, page_count(layout.window + rows) + 2)
-    recurrent = 2 * layout.recurrent_bytes
-    return pages * layout.page_bytes + window_pages * layout.window_page_bytes + recurrent
+    total = 0
+    for kind, size in layout.block_bytes.items():
+        count = len(kind.blocks_used(0, length))
+        if kind.window:  # it may begin and end inside a page
+            count = min(count, len(kind.blocks_used(0, kind.window + rows)) + 1)
+        total += (count + 1) * size
+    return total
 
 
 def map_block(size: int) -> mmap:
@@ -58,21 +54,40 @@ def map_block(size: int) -> mmap:
     return block
 
 
-class Pool:
-    """Hands out zeroed blocks within a limit. A block is free once nothing refers to it."""
+class Allocator(Protocol):
+    """Where blocks of state live. A block is freed once nothing refers to it."""
 
-    def __init__(
-        self,
-        limit: float,
-        reclaim: Callable[[], bool],
-        new_block: Callable[[int], mmap] = map_block,
-    ) -> None:
+    def allocate(self, size: int) -> Block:
+        """Zeros, or OSError."""
+
+    def copy(self, source: Block, target: Block) -> None: ...
+
+
+class LocalAllocator:
+    """Blocks in this process's memory."""
+
+    def allocate(self, size: int) -> Block:
+        return map_block(size)
+
+    def copy(self, source: Block, target: Block) -> None:
+        memory_of(target)[:] = memory_of(source)
+
+
+def memory_of(block: Block | None) -> mmap:
+    assert isinstance(block, mmap), "the block is not in this process"
+    return block
+
+
+class Pool:
+    """Hands out zeroed blocks within a limit."""
+
+    def __init__(self, limit: float, reclaim: Callable[[], bool], allocator: Allocator) -> None:
         """`reclaim` lets go of something that is not essential, or returns False."""
         self.limit = limit
         self.held_elsewhere: Callable[[], float] = lambda: 0  # bytes that count against the limit
         self._reclaim = reclaim
-        self._new_block = new_block
-        self._blocks: defaultdict[int, WeakSet[mmap]] = defaultdict(WeakSet)
+        self.allocator = allocator
+        self._blocks: defaultdict[int, WeakSet[Block]] = defaultdict(WeakSet)
 
     @property
     def used(self) -> int:
@@ -83,12 +98,12 @@ class Pool:
         """The most that all blocks together may take at present."""
         return self.limit - self.held_elsewhere()
 
-    def allocate(self, size: int) -> mmap:
+    def allocate(self, size: int) -> Block:
         while True:
             try:
                 if self.used + size > self.capacity:
                     raise OSError(errno.ENOMEM, "memory_limit is reached")
-                block = self._new_block(size)
+                block = self.allocator.allocate(size)
             except OSError:
                 if not self._reclaim():
                     raise
@@ -101,25 +116,31 @@ class Pool:
         while self.used > self.capacity and self._reclaim():
             pass
 
-    def copy(self, source: mmap) -> mmap:
-        block = self.allocate(len(source))
-        block[:] = source
-        return block
+    def copy(self, source: Block, spare: Block | None = None) -> Block:
+        """Into `spare` if there is one, which saves mapping a new block."""
+        target = spare or self.allocate(len(source))
+        self.allocator.copy(source, target)
+        return target
 
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """A sequence's state after `tokens`. It serves every length from `shortest` to its own."""
+    """A sequence's state after `keys`. It serves every length from `shortest` to its own."""
 
-    tokens: Tokens
-    shortest: int = 0
-    pages: Sequence[mmap] = ()
-    window_pages: Sequence[mmap | None] = ()
-    recurrent: mmap | None = None
+    keys: CacheKeys
+    shortest: int
+    blocks: Mapping[StateKind, Sequence[Block | None]]
 
     @property
-    def blocks(self) -> set[mmap]:
-        return set(filter(None, (*self.pages, *self.window_pages, self.recurrent)))
+    def held(self) -> set[Block]:
+        return {block for blocks in self.blocks.values() for block in blocks if block}
+
+
+class _Mark(NamedTuple):
+    """A length that a state can go back to, with the recurrent state at that length."""
+
+    length: int
+    recurrent: Block | None = None
 
 
 class State:
@@ -130,126 +151,158 @@ class State:
 
     def __init__(self, layout: StateLayout, pool: Pool) -> None:
         self.layout = layout
-        self.length = 0
-        self.pages: list[mmap] = []
-        self.window_pages: list[mmap | None] = []
-        self.recurrent: mmap | None = None
         self._pool = pool
-        self._borrowed: set[mmap] = set()
-        self._pin: int | None = None
-        self._pinned_recurrent: mmap | None = None
-        self._bookmark: int | None = None
-        self._bookmarked_recurrent: mmap | None = None
+        self.clear()
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def clear(self) -> None:
+        self.blocks: dict[StateKind, list[Block | None]] = {
+            kind: [] for kind in self.layout.block_bytes
+        }
+        self._length = 0
         self._shared_length = 0  # prefixes may read the positions below it
+        self._copy_on_write: set[Block] = set()
+        self._before_guesses: _Mark | None = None
+        self._bookmark: _Mark | None = None
+        self._spare: Block | None = None  # for the next copy of the recurrent state
+
+    # Sharing
 
     def resume(self, prefix: Prefix, length: int) -> None:
-        count = page_count(length)
-        self.length = self._shared_length = length
-        self.pages = list(prefix.pages[:count])
-        self.window_pages = list(prefix.window_pages[:count])
-        self.recurrent = prefix.recurrent
-        last = (*self.pages[-1:], *self.window_pages[-1:]) if length % PAGE_TOKENS else ()
-        self._borrowed = set(filter(None, (*last, self.recurrent)))
+        self.clear()
+        self.blocks = {kind: list(blocks) for kind, blocks in prefix.blocks.items()}
+        self._shared_length = length
+        self._cut(length)
 
-    def snapshot(self, tokens: Sequence[int]) -> Prefix:
+    def snapshot(self, keys: CacheKeys) -> Prefix:
         """The sequence may go on filling its last page: the prefix ignores later positions."""
-        shortest, count = 0, page_count(self.length)
-        if self.recurrent is not None:
-            shortest = self.length
-            self._borrowed.add(self.recurrent)
-        elif passed := self.window_pages.count(None):
-            shortest = passed * PAGE_TOKENS + self.layout.window - 1
-        self._shared_length = self.length
-        known = np.array(tokens[: self.length], np.int32)
-        pages, window_pages = self.pages[:count], self.window_pages[:count]
-        return Prefix(known, shortest, pages, window_pages, self.recurrent)
+        shortest = 0
+        kept = {}
+        for kind, blocks in self.blocks.items():
+            kept[kind] = blocks[: kind.blocks_used(0, self._length).stop]
+            if passed := blocks.count(None):
+                shortest = max(shortest, passed * PAGE_TOKENS + kind.window - 1)
+        if recurrent := self._recurrent:
+            shortest = self._length
+            self._copy_on_write.add(recurrent)
+        self._shared_length = max(self._shared_length, self._length)
+        return Prefix(keys[: self._length], shortest, kept)
+
+    # Going forward
 
     def segment(self, tokens: Sequence[int], wanted: int, *, tentative: bool = False) -> Segment:
-        """Get the memory for a step over `tokens`, or raise OSError. Add to `length` after it.
+        """Get the memory for a step over `tokens`, or raise OSError. `advance` follows it.
 
         `rewind` can take back a tentative step and all that follow it.
         """
-        layout, count = self.layout, page_count(self.length + len(tokens))
-        if layout.window_page_bytes:
-            self._release_passed_windows()
-        if self._borrowed:
-            self._copy_borrowed()
-        while layout.page_bytes and len(self.pages) < count:
-            self.pages.append(self._pool.allocate(layout.page_bytes))
-        while layout.window_page_bytes and len(self.window_pages) < count:
-            self.window_pages.append(self._pool.allocate(layout.window_page_bytes))
-        if layout.recurrent_bytes and self.recurrent is None:
-            self.recurrent = self._pool.allocate(layout.recurrent_bytes)
-        if tentative and self._pin is None:
-            self._set_pin()
-        return Segment(tokens, self.length, wanted, self.pages, self.window_pages, self.recurrent)
+        for kind, blocks in self.blocks.items():
+            if kind.window:
+                self._release_passed_pages(kind)
+            if blocks and (last := blocks[-1]) and self._is_shared(last):
+                blocks[-1] = self._copy(last, kind)
+                self._copy_on_write.discard(last)
+            while len(blocks) < kind.blocks_used(0, self._length + len(tokens)).stop:
+                blocks.append(self._pool.allocate(self.layout.block_bytes[kind]))
+        if tentative and self._before_guesses is None:
+            recurrent = self._recurrent
+            self._before_guesses = _Mark(
+                self._length, self._copy(recurrent, RECURRENT) if recurrent else None
+            )
+        return Segment(tokens, self._length, wanted, self.blocks)
+
+    def advance(self, segment: Segment) -> None:
+        """The segment has been given to a runner."""
+        self._length = segment.position + len(segment.tokens)
+
+    # Going back
 
     def rewind(self, length: int) -> None:
-        """Keep at most `length` tokens. Recurrent state can only go all the way back."""
-        if length < self.length and self._pin is not None:
-            self.length = length if self.recurrent is None else self._pin
-            self.recurrent, self._pinned_recurrent = self._pinned_recurrent, self.recurrent
-        self._pin = None
-        if self._bookmark is not None and self._bookmark > self.length:
-            self.drop_bookmark()
+        """End the tentative steps, keeping at most `length` tokens.
+
+        Recurrent state keeps either all of those steps or none.
+        """
+        mark = self._before_guesses
+        if mark is None:
+            return
+        self._before_guesses = None
+        unused = mark.recurrent
+        if length < self._length and mark.recurrent:
+            unused = self._recurrent
+            self.blocks[RECURRENT] = [mark.recurrent]
+            length = mark.length
+        self._length = min(self._length, length)
+        if unused and not self._is_shared(unused):
+            self._spare = unused
 
     def bookmark(self) -> None:
         """Keep what `truncate` needs to come back to here, in place of any earlier bookmark."""
-        if self._pin is None:
-            self._bookmark, self._bookmarked_recurrent = self.length, self.recurrent
-            self._borrowed.update(filter(None, [self.recurrent]))
-        else:  # the latest tokens are guesses, and may yet be taken back
-            self._bookmark, self._bookmarked_recurrent = self._pin, self._pinned_recurrent
-            self._borrowed.update(filter(None, [self._pinned_recurrent]))
+        self._bookmark = self._before_guesses or _Mark(self._length, self._recurrent)
 
-    def drop_bookmark(self) -> None:
-        self._bookmark = self._bookmarked_recurrent = None
+    def drop_bookmark(self) -> bool:
+        """Returns whether there was one."""
+        had_one = self._bookmark is not None
+        self._bookmark = None
+        return had_one
 
     def truncate(self, length: int) -> None:
         """Keep at most `length` tokens: as many as the state allows, which may be none."""
-        if length >= self.length:
+        if length >= self._length:
             return
-        self._pin = self._pinned_recurrent = None
-        if self._bookmark is not None and self._bookmark > length:
-            self.drop_bookmark()
-        if self.layout.recurrent_bytes:
-            length, self.recurrent = self._bookmark or 0, self._bookmarked_recurrent
-            self._borrowed.update(filter(None, [self.recurrent]))
-        if self.window_pages and not self.window_pages[first_window_page(self.layout, length)]:
-            length = 0
-        self.length = length
-        del self.pages[page_count(length) :], self.window_pages[page_count(length) :]
-        if length < self._shared_length and length % PAGE_TOKENS:
-            self._borrowed.update(filter(None, (*self.pages[-1:], *self.window_pages[-1:])))
+        if self._bookmark and self._bookmark.length > length:
+            self._bookmark = None
+        if self._recurrent:
+            usable = [mark for mark in self._marks if mark.length <= length]
+            mark = max(usable, key=lambda each: each.length, default=_Mark(0))
+            self.blocks[RECURRENT] = [mark.recurrent]
+            length = mark.length
+        self._before_guesses = None
+        if length and self._can_go_on_from(length):
+            self._cut(length)
+        else:
+            self.clear()
 
-    def _set_pin(self) -> None:
-        if self.recurrent is not None:
-            if self._pinned_recurrent in (None, self._bookmarked_recurrent):
-                self._pinned_recurrent = self._pool.allocate(len(self.recurrent))
-            assert self._pinned_recurrent is not None
-            self._pinned_recurrent[:] = self.recurrent
-        self._pin = self.length
+    @property
+    def _recurrent(self) -> Block | None:
+        blocks = self.blocks.get(RECURRENT)
+        return blocks[0] if blocks else None
 
-    def _release_passed_windows(self) -> None:
-        kept = [each for each in (self.length, self._pin, self._bookmark) if each is not None]
-        page = first_window_page(self.layout, min(kept))
-        while page > 0 and self.window_pages[page - 1] is not None:
-            page -= 1
-            self.window_pages[page] = None
+    @property
+    def _marks(self) -> list[_Mark]:
+        return [mark for mark in (self._before_guesses, self._bookmark) if mark]
 
-    def _copy_borrowed(self) -> None:
-        if self.pages:
-            self.pages[-1] = self._owned(self.pages[-1])
-        if self.window_pages and (page := self.window_pages[-1]) is not None:
-            self.window_pages[-1] = self._owned(page)
-        if self.recurrent is not None:
-            self._pinned_recurrent = None  # or there would be three for a moment
-            self.recurrent = self._owned(self.recurrent)
-        self._borrowed.clear()
+    def _can_go_on_from(self, length: int) -> bool:
+        return all(
+            blocks[kind.blocks_used(length, length).start] for kind, blocks in self.blocks.items()
+        )
 
-    def _owned(self, block: mmap) -> mmap:
-        if block not in self._borrowed:
-            return block
-        copy = self._pool.copy(block)
-        self._borrowed.remove(block)
+    def _cut(self, length: int) -> None:
+        """Drop the blocks past `length`, and note which of the rest a step must not write to."""
+        self._length = length
+        self._copy_on_write.clear()
+        shares_last_page = length <= self._shared_length and length % PAGE_TOKENS
+        for kind, blocks in self.blocks.items():
+            del blocks[kind.blocks_used(0, length).stop :]
+            if (shares_last_page or not kind.paged) and (last := blocks[-1]):
+                self._copy_on_write.add(last)
+
+    def _is_shared(self, block: Block) -> bool:
+        bookmarked = self._bookmark is not None and block is self._bookmark.recurrent
+        return bookmarked or block in self._copy_on_write
+
+    def _copy(self, block: Block, kind: StateKind) -> Block:
+        if kind.paged:
+            return self._pool.copy(block)
+        copy = self._pool.copy(block, self._spare)
+        self._spare = None
         return copy
+
+    def _release_passed_pages(self, kind: StateKind) -> None:
+        earliest = min([self._length, *(mark.length for mark in self._marks)])
+        pages = self.blocks[kind]
+        page = kind.blocks_used(earliest, earliest).start
+        while page > 0 and pages[page - 1] is not None:
+            page -= 1
+            pages[page] = None

@@ -1,8 +1,9 @@
 """Prefixes that outlive the process: one file for each block of state, in `cache_dir`.
 
 A file is named by a digest of the model, its settings and every token up to the end of its page,
-so prompts share the files of their common pages. A tail is the page in which a long prompt is
-likely to part from the next: it is named by the tokens before it, and labelled with its own.
+so prompts share the files of their common pages. With a cache scope, the name also covers the
+scope and the rest of the page's message. A tail is the page in which a long prompt is likely to
+part from the next: it is named by the tokens before it, and labelled with its own.
 
 A file holds MAGIC, its label if it is a tail, a CRC-32 of its name, label and block, and the block.
 """
@@ -16,23 +17,32 @@ import re
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from mmap import mmap
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from pyengine.native import PAGE_TOKENS, StateLayout
-from pyengine.runtime.prefixes import QUESTION_LENGTHS, needs_snapshots, shared_length
-from pyengine.runtime.state import Pool, Prefix, State, Tokens, first_window_page
+from pyengine.native import PAGE_TOKENS, StateKind, StateLayout
+from pyengine.native.state import FULL_KV, Block
+from pyengine.runtime.prefixes import QUESTION_LENGTHS, Saved, shared_length
+from pyengine.runtime.sharing import Sharing
+from pyengine.runtime.state import CacheKeys, Pool, Prefix, State, memory_of
 
 log = logging.getLogger(__name__)
 
 MAGIC = b"pyengine state 1\n"
 BUDGET = 2 << 30
-_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(page|tail|window|recurrent)(\.\w+\.part)?")
-_LABEL_BYTES = 4 * PAGE_TOKENS
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(page|tail|window\d*|recurrent)(\.\w+\.part)?")
+_LABEL_BYTES = 8 * PAGE_TOKENS
+
+
+class _File(NamedTuple):
+    name: str
+    kind: StateKind
+    block: int  # its index among the blocks of that kind
 
 
 class PrefixStore:
@@ -43,45 +53,68 @@ class PrefixStore:
         if folder.is_file():
             raise NotADirectoryError(f"cache_dir must be a folder, but {folder} is a file")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder = folder
+        self._folder = folder.resolve()  # the program may change its working directory
         self._identity = MAGIC + f"{identity} {layout}".encode()
         self._layout = layout
         self._room = 0  # what may be written before the folder is measured again
         self._warned = False
 
-    def save(self, state: State, tokens: Sequence[int], snapshot: int | None = None) -> None:
+    def save(
+        self,
+        state: State,
+        keys: CacheKeys,
+        sharing: Sharing,
+        saved: Saved,
+        snapshot: int | None = None,
+    ) -> None:
         """Write the full pages, and what else it takes to resume from the length `snapshot`."""
         length = state.length if snapshot is None else snapshot
-        keys = self._keys(np.array(tokens[:length], np.int32))
-        files = list(self._files(keys, resumable=snapshot is not None))
-        if sum(size for _, _, size in files) > BUDGET // 2:
+        digests = self._digests(keys, length, sharing)
+        files = self._pages(digests)
+        if snapshot is not None and len(digests) * PAGE_TOKENS == snapshot:
+            files += self._snapshot_files(digests)
+        if sum(self._layout.block_bytes[file.kind] for file in files) > BUDGET // 2:
             return
-        now = time.time()
         with self._warning_once():
-            for order, (path, index, _) in enumerate(files):
-                if not path.exists():
-                    self._write(path, _block(state, path.suffix, index))
-                # Later pages are of no use without earlier ones, so they look older and go first.
-                os.utime(path, (now, now - order / 1000))
+            if not self._folder.is_dir():  # caches get cleaned
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                saved.names.clear()
+            for order, file in enumerate(files):
+                if file.name not in saved.names:
+                    path = self._folder / file.name
+                    if not path.exists():
+                        self._write(path, memory_of(state.blocks[file.kind][file.block]))
+                    _mark_used(path, saved.since, order)
+                    saved.names.add(file.name)
 
-    def save_tail(self, state: State, prompt: Tokens) -> None:
-        """Only state that can be rewound serves a part of a page."""
+    def save_tail(self, state: State, prompt: CacheKeys, sharing: Sharing) -> None:
         index = (len(prompt) - QUESTION_LENGTHS[0]) // PAGE_TOKENS
-        if index > 0 and state.layout.page_bytes and not needs_snapshots(state.layout):
-            path = self._path(self._keys(prompt)[index - 1], ".tail")
+        if index > 0 and self._has_tails(sharing):
+            digest = self._digests(prompt, len(prompt), sharing)[index - 1]
             label = prompt[index * PAGE_TOKENS :][:PAGE_TOKENS].tobytes()
+            page = memory_of(state.blocks[FULL_KV][index])
             with self._warning_once():
-                self._write(path, state.pages[index], label.ljust(_LABEL_BYTES, b"\xff"))
+                self._write(
+                    self._folder / f"{digest}.tail", page, label.ljust(_LABEL_BYTES, b"\xff")
+                )
 
-    def resume(self, state: State, tokens: Tokens, pool: Pool) -> None:
-        """Move `state` further into `tokens`, if the files reach further."""
-        keys = self._keys(tokens)
+    def resume(
+        self, state: State, keys: CacheKeys, most: int, sharing: Sharing, pool: Pool
+    ) -> None:
+        """Move `state` further into `keys`, up to the length `most`, if the files reach further."""
+        digests = self._digests(keys, most, sharing)
         try:
-            self._resume_pages(state, tokens, keys, pool)
-            if index := state.length // PAGE_TOKENS:
-                self._resume_tail(state, tokens, self._path(keys[index - 1], ".tail"), pool)
+            self._resume_pages(state, keys, digests, pool)
+            index = state.length // PAGE_TOKENS
+            if index and self._has_tails(sharing):
+                tail = self._folder / f"{digests[index - 1]}.tail"
+                self._resume_tail(state, keys[:most], tail, pool)
         except OSError as error:
             log.info("Not using a saved prompt: %s", error)
+
+    def _has_tails(self, sharing: Sharing) -> bool:
+        """A tail serves a part of a page, which takes a plain KV cache and no scope."""
+        return sharing.scope is None and self._layout.block_bytes.keys() == {FULL_KV}
 
     @contextmanager
     def _warning_once(self) -> Iterator[None]:
@@ -92,68 +125,80 @@ class PrefixStore:
                 log.warning("Cannot save prompts in %s: %s", self._folder, error)
             self._warned = True
 
-    def _resume_tail(self, state: State, tokens: Tokens, path: Path, pool: Pool) -> None:
+    def _resume_tail(self, state: State, keys: CacheKeys, path: Path, pool: Pool) -> None:
         if not path.exists():
             return
-        index, block = state.length // PAGE_TOKENS, pool.allocate(self._layout.page_bytes)
-        start, label = index * PAGE_TOKENS, _read(path, block, _LABEL_BYTES)
-        length = start + shared_length(np.frombuffer(label, np.int32), tokens[start:])
+        index = state.length // PAGE_TOKENS
+        start = index * PAGE_TOKENS
+        page = pool.allocate(self._layout.block_bytes[FULL_KV])
+        label = _read(path, memory_of(page), _LABEL_BYTES)
+        length = start + shared_length(np.frombuffer(label, np.int64), keys[start:])
         if length > state.length:
-            state.resume(Prefix(tokens[:length], pages=[*state.pages[:index], block]), length)
+            pages = [*state.blocks[FULL_KV][:index], page]
+            state.resume(Prefix(keys[:length], length, {FULL_KV: pages}), length)
 
-    def _resume_pages(self, state: State, tokens: Tokens, keys: list[str], pool: Pool) -> None:
-        if self._layout.page_bytes:
-            missing = (i for i, key in enumerate(keys) if not self._path(key, ".page").exists())
-            keys = keys[: next(missing, len(keys))]
-        while len(keys) * PAGE_TOKENS > state.length:
-            if all(path.exists() for path, _, _ in self._snapshot_files(keys)):
-                state.resume(self._load(state, keys, tokens, pool), len(keys) * PAGE_TOKENS)
-            keys = keys[:-1]
+    def _resume_pages(self, state: State, keys: CacheKeys, digests: list[str], pool: Pool) -> None:
+        missing = (file.block for file in self._pages(digests) if not self._exists(file))
+        count = next(missing, len(digests))
+        while (length := count * PAGE_TOKENS) > state.length:
+            if all(map(self._exists, self._snapshot_files(digests[:count]))):
+                blocks = self._load(state, digests[:count], pool)
+                state.resume(Prefix(keys[:length], length, blocks), length)
+            count -= 1
 
-    def _keys(self, tokens: Tokens) -> list[str]:
-        """One for each full page."""
-        digest, keys = hashlib.sha256(self._identity), []
-        for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-            digest.update(tokens[end - PAGE_TOKENS : end].tobytes())
-            keys.append(digest.hexdigest())
-        return keys
+    def _digests(self, keys: CacheKeys, length: int, sharing: Sharing) -> list[str]:
+        """One for each full page within `length` that may be shared."""
+        digest = hashlib.sha256(self._identity + ascii(sharing.scope).encode())
+        digests = []
+        covered = 0
+        for page_end in range(PAGE_TOKENS, length + 1, PAGE_TOKENS):
+            end = sharing.must_match(page_end)
+            if end is None:
+                break
+            digest.update((end - covered).to_bytes(4) + keys[covered:end].tobytes())
+            digests.append(digest.hexdigest())
+            covered = end
+        return digests
 
-    def _path(self, key: str, kind: str) -> Path:
-        return self._folder / (key + kind)
+    def _exists(self, file: _File) -> bool:
+        return (self._folder / file.name).exists()
 
-    def _files(self, keys: list[str], *, resumable: bool) -> Iterator[tuple[Path, int, int]]:
-        """The path, page index and size of each block."""
-        if size := self._layout.page_bytes:
-            yield from ((self._path(key, ".page"), index, size) for index, key in enumerate(keys))
-        if resumable:
-            yield from self._snapshot_files(keys)
+    def _pages(self, digests: list[str]) -> list[_File]:
+        if FULL_KV not in self._layout.block_bytes:
+            return []
+        return [_File(f"{digest}.page", FULL_KV, index) for index, digest in enumerate(digests)]
 
-    def _snapshot_files(self, keys: list[str]) -> Iterator[tuple[Path, int, int]]:
-        if size := self._layout.window_page_bytes:
-            for index in range(first_window_page(self._layout, len(keys) * PAGE_TOKENS), len(keys)):
-                yield self._path(keys[index], ".window"), index, size
-        if size := self._layout.recurrent_bytes:
-            yield self._path(keys[-1], ".recurrent"), 0, size
+    def _snapshot_files(self, digests: list[str]) -> list[_File]:
+        """What a resumption after these pages needs, beside the full KV cache."""
+        length = len(digests) * PAGE_TOKENS
+        files = []
+        for kind in self._layout.block_bytes:
+            if not kind.paged:
+                files.append(_File(f"{digests[-1]}.recurrent", kind, 0))
+            elif kind.window:
+                for index in kind.blocks_used(length, length):
+                    files.append(_File(f"{digests[index]}.window{kind.window}", kind, index))
+        return files
 
-    def _load(self, state: State, keys: list[str], tokens: Tokens, pool: Pool) -> Prefix:
-        pages = state.pages[: state.length // PAGE_TOKENS]
-        windows: list[mmap | None] = [None] * len(keys) if self._layout.window_page_bytes else []
-        recurrent = None
+    def _load(
+        self, state: State, digests: list[str], pool: Pool
+    ) -> dict[StateKind, list[Block | None]]:
+        blocks: dict[StateKind, list[Block | None]] = {
+            kind: [None] * len(kind.blocks_used(0, len(digests) * PAGE_TOKENS))
+            for kind in self._layout.block_bytes
+        }
         now = time.time()
-        for order, (path, index, size) in enumerate(self._files(keys, resumable=True)):
+        for order, file in enumerate(self._pages(digests) + self._snapshot_files(digests)):
+            path = self._folder / file.name
             with suppress(OSError):  # the folder may be read-only
-                os.utime(path, (now, now - order / 1000))
-            if path.suffix == ".page" and index < len(pages):
-                continue
-            _read(path, block := pool.allocate(size))
-            if path.suffix == ".window":
-                windows[index] = block
-            elif path.suffix == ".recurrent":
-                recurrent = block
+                _mark_used(path, now, order)
+            if file.kind == FULL_KV and file.block < state.length // PAGE_TOKENS:
+                block = state.blocks[FULL_KV][file.block]
             else:
-                pages.append(block)
-        length = len(keys) * PAGE_TOKENS
-        return Prefix(tokens[:length], length, pages, windows, recurrent)
+                block = pool.allocate(self._layout.block_bytes[file.kind])
+                _read(path, memory_of(block))
+            blocks[file.kind][file.block] = block
+        return blocks
 
     def _write(self, path: Path, block: mmap, label: bytes = b"") -> None:
         header = _header(path, label, block)
@@ -187,11 +232,9 @@ class PrefixStore:
             excess -= file_size
 
 
-def _block(state: State, kind: str, index: int) -> mmap:
-    blocks = state.pages if kind == ".page" else state.window_pages
-    block = state.recurrent if kind == ".recurrent" else blocks[index]
-    assert block is not None
-    return block
+def _mark_used(path: Path, when: float, order: int) -> None:
+    """Later pages are of no use without earlier ones, so they look older and are deleted first."""
+    os.utime(path, (when, when - order / 1000))
 
 
 def _header(path: Path, label: bytes, block: mmap) -> bytes:

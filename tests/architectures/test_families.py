@@ -86,12 +86,13 @@ def test_weights_at_an_odd_address_give_the_same_logits(tmp_path):
 
 def test_windowed_layers_keep_their_keys_apart(tmp_path):
     layout = Plan([network_of(tiny_model("gemma3", tmp_path)).forward().logits]).layout
-    assert (layout.window, layout.window_page_bytes) == (24, 5 * layout.page_bytes)
+    sizes = {kind.window: size for kind, size in layout.block_bytes.items()}
+    assert sizes == {0: sizes[0], 24: 5 * sizes[0]}
 
 
 def test_a_window_as_long_as_the_context_is_no_window(tmp_path):
     network = network_of(tiny_model("phi3", tmp_path, sliding_window=262144))
-    assert Plan([network.forward().logits]).layout.window_page_bytes == 0
+    assert Plan([network.forward().logits]).layout.keeps_every_position
 
 
 def test_the_two_forms_of_gelu_are_told_apart(tmp_path):

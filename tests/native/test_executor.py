@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -59,8 +60,7 @@ def test_only_what_state_needs_runs_for_unwanted_tokens(logits):
         ({"position": 600}, "out of range"),
         ({"position": -1}, "out of range"),
         ({"wanted": 2}, "2 of 1"),
-        ({"pages": [np.zeros(5, np.uint8)]}, "5 bytes"),
-        ({"recurrent": np.zeros(5, np.uint8)}, "5 bytes"),
+        ({"blocks": defaultdict(lambda: [np.zeros(5, np.uint8)])}, "5 bytes"),
     ],
 )
 def test_a_step_that_would_leave_its_memory_is_refused(logits, change, message):

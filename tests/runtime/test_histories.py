@@ -104,6 +104,8 @@ def live(seed, folder, cache_dir, monkeypatch):
         history = History(seed, fresh)
         for short, draft in (False, None), (True, None), (False, folder):
             with load(folder, cache_dir=cache_dir, draft=draft, **settings) as model:
+                # The first grammar needs the engine, which `streams` holds.
+                model.generate([5], schema=re.compile("x"), cache=False)
                 interrupt_at_random(monkeypatch, model, random.Random(seed))
                 if short:
                     runner = model._calls.scheduler.runner

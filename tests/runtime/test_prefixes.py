@@ -1,5 +1,15 @@
 import pytest
-from support.runtime import EXACT, afresh, held, load, outcome, random_tokens, record_steps
+from support.runtime import (
+    EXACT,
+    afresh,
+    held,
+    layout_of,
+    load,
+    outcome,
+    page_bytes_of,
+    random_tokens,
+    record_steps,
+)
 
 from pyengine.runtime.loading import start
 
@@ -67,7 +77,7 @@ def test_cache_false_neither_reuses_nor_keeps(model):
 @pytest.mark.parametrize(("pages", "kept"), [(0, [2]), (2, [1, 2]), (4, [0, 1, 2])])
 def test_the_latest_prompt_is_kept_and_others_within_the_budget(folders, monkeypatch, pages, kept):
     with load(folders()) as model:
-        page_bytes = model._calls.scheduler.runner.layout.page_bytes
+        page_bytes = page_bytes_of(model)
     monkeypatch.setattr(start, "PREFIX_BUDGET", pages * page_bytes)
     prompts = [[first, *random_tokens(99)] for first in (10, 11, 12)]
     with load(folders()) as model:
@@ -80,6 +90,6 @@ def test_the_latest_prompt_is_kept_and_others_within_the_budget(folders, monkeyp
 
 def test_windowed_layers_hold_only_their_window(folders):
     with load(folders("gemma3")) as model:
-        layout = model._calls.scheduler.runner.layout
+        sizes = {kind.window: size for kind, size in layout_of(model).block_bytes.items()}
         model.generate([5], max_tokens=1000, ignore_eos=True, speculate=False)
-        assert held(model) <= 16 * layout.page_bytes + 3 * layout.window_page_bytes
+        assert held(model) <= 16 * sizes[0] + 3 * sizes[24]

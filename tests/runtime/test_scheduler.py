@@ -19,8 +19,9 @@ from support.runtime import (
 
 import pyengine
 from pyengine.runtime import state
+from pyengine.runtime.batching import ROWS_BESIDE_STREAMS
 from pyengine.runtime.runner import Runner
-from pyengine.runtime.scheduler import ROWS_BESIDE_STREAMS, Scheduler
+from pyengine.runtime.scheduler import Scheduler
 from pyengine.sampling import Sampler
 
 # With three tokens to choose from, drafts are often right and often wrong.

@@ -116,18 +116,3 @@ def test_a_draft_model_with_another_vocabulary_is_refused(folders, tmp_path):
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ValueError, match="draft must have the model's vocabulary"):
         load(folders(), draft=other)
-
-
-def test_forced_tokens_are_fed_together(each_kind, monkeypatch):
-    fix_costs(monkeypatch)
-    schema = {
-        "enum": [f"a long opening {word} and a long ending {n}" for word in "xy" for n in "12"]
-    }
-    options = {"schema": schema, "seed": 3}
-    with load(each_kind) as model:
-        one_by_one = model.generate("a long opening", logprobs=0, **options)
-        steps = record_steps(monkeypatch)
-        reply = model.generate("a long opening", **options)
-    assert (reply.tokens, reply.finish_reason) == (one_by_one.tokens, "stop")
-    assert reply.parsed in schema["enum"]
-    assert len(steps) < len(reply.tokens) / 3

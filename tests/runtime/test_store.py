@@ -40,7 +40,7 @@ def test_a_tail_may_be_part_filled_and_its_label_is_checked(folders, tmp_path):
     assert ask(folders(), tmp_path, document=DOCUMENT[:680]) == 699
     [tail] = tmp_path.glob("*.tail")
     data = bytearray(tail.read_bytes())
-    data[len(store.MAGIC) + 4 * 50] ^= 1
+    data[len(store.MAGIC) + 8 * 50] ^= 1
     tail.write_bytes(data)
     assert ask(folders(), tmp_path, document=DOCUMENT[:680]) == 640
 
@@ -189,5 +189,6 @@ def test_the_oldest_files_go_when_the_budget_is_spent(folders, tmp_path, monkeyp
 def test_a_folder_that_cannot_be_written_costs_one_warning(folders, tmp_path, caplog):
     with load(folders(), cache_dir=tmp_path / "gone") as model:
         (tmp_path / "gone").rmdir()
+        (tmp_path / "gone").write_text("a file is in the way")
         assert len(model.generate(DOCUMENT, **EXACT).tokens) == 8
     assert [record.levelno for record in caplog.records] == [logging.WARNING]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
+from pyengine.native import Executor, Plan, Segment
 from pyengine.native.graph import Kernel, Operation
 
 
@@ -43,19 +43,21 @@ class State:
     """One sequence's memory. Unwritten pages hold NaNs, which must never reach a result."""
 
     def __init__(self, layout):
-        self.layout, self.position = layout, 0
-        self.pages, self.window_pages = [], []
-        self.recurrent = np.zeros(layout.recurrent_bytes, np.uint8)
+        self.layout = layout
+        self.position = 0
+        self.blocks = {kind: [] for kind in layout.block_bytes}
 
-    def advance(self, tokens, wanted=None):
-        start, self.position = self.position, self.position + len(tokens)
-        while len(self.pages) * PAGE_TOKENS < self.position:
-            self.pages.append(np.full(self.layout.page_bytes, 0xFF, np.uint8))
-            self.window_pages.append(np.full(self.layout.window_page_bytes, 0xFF, np.uint8))
-        for page in range(max(start + 1 - self.layout.window, 0) // PAGE_TOKENS):
-            self.window_pages[page] = None
+    def advance(self, tokens, wanted=None, **fields):
+        start = self.position
+        self.position += len(tokens)
+        for kind, size in self.layout.block_bytes.items():
+            used = kind.blocks_used(start, self.position)
+            blocks = self.blocks[kind]
+            while len(blocks) < used.stop:
+                blocks.append(np.full(size, 0xFF if kind.paged else 0, np.uint8))
+            blocks[: used.start] = [None] * used.start
         wanted = len(tokens) if wanted is None else wanted
-        return Segment(tokens, start, wanted, self.pages, self.window_pages, self.recurrent)
+        return Segment(tokens, start, wanted, self.blocks, **fields)
 
 
 def evaluate(output, feeds, *, tokens=None, target=None, threads=1, chunk=128, kv_type="F16"):

@@ -13,9 +13,9 @@ from mpi4py.MPI import COMM_WORLD as WORLD
 
 import pyengine
 from pyengine.runtime.engine import engine
-from pyengine.runtime.pipeline import blueprint
-from pyengine.runtime.pipeline.stages import LastStage
-from support.runtime import EXACT, fix_costs, load, outcome, pool_of, random_tokens
+from pyengine.runtime.loading import blueprint
+from pyengine.runtime.pipeline.stages import PipelineRunner
+from support.runtime import EXACT, fix_costs, load, outcome, page_bytes_of, pool_of, random_tokens
 
 
 def say(result):
@@ -58,9 +58,9 @@ def compare(*cases):
 
 def overlap(folder):
     """The most steps that were under way at once, and what a tight limit does to replies."""
-    launch, land, events = LastStage.launch, LastStage.land, []
-    LastStage.launch = lambda *arguments: (events.append(1), launch(*arguments))[1]
-    LastStage.land = lambda *arguments: (events.append(-1), land(*arguments))[1]
+    launch, land, events = PipelineRunner.launch, PipelineRunner.land, []
+    PipelineRunner.launch = lambda *arguments: (events.append(1), launch(*arguments))[1]
+    PipelineRunner.land = lambda *arguments: (events.append(-1), land(*arguments))[1]
 
     def most_at_once(prompts):
         events.clear()
@@ -72,7 +72,7 @@ def overlap(folder):
         prompts = [[token] for token in range(3, 11)]
         prefill, _ = most_at_once([random_tokens(900)])
         streams, roomy = most_at_once(prompts)
-        pool_of(model).limit = 9 * model._calls.scheduler.runner.layout.page_bytes
+        pool_of(model).limit = 9 * page_bytes_of(model)
         same = most_at_once(prompts)[1] == roomy
         with pytest.raises(ValueError):
             model.generate([10**6])

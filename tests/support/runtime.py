@@ -8,8 +8,8 @@ import threading
 from contextlib import contextmanager
 
 import pyengine
+from pyengine.native.state import FULL_KV
 from pyengine.runtime.engine import engine
-from pyengine.runtime.request import wait_for
 from pyengine.runtime.runner import Runner
 from pyengine.runtime.speculation import StepCosts
 from pyengine.sampling import Sampler
@@ -48,7 +48,18 @@ def pool_of(model):
 
 def run(scheduler, requests):
     scheduler.submit(requests)
-    wait_for(requests)
+    for request in requests:
+        request.ending.wait(request.has_ended)
+        if request.error:
+            raise request.error
+
+
+def layout_of(model):
+    return scheduler_of(model).runner.layout
+
+
+def page_bytes_of(model):
+    return layout_of(model).block_bytes[FULL_KV]
 
 
 def held(model):

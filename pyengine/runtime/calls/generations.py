@@ -182,7 +182,7 @@ class Generations:
         if draft := self._calls.draft:
             from pyengine.runtime.draft_model import ModelDrafter
 
-            drafters.append(ModelDrafter(draft, sampler, len(prompt), options["cache"]))
+            drafters.append(ModelDrafter(draft, sampler, len(prompt), options))
         scheduler = self._calls.scheduler
         replays = scheduler.runner.layout.recurrent_bytes > 0
         return Speculator(drafters, scheduler.costs, replays=replays)

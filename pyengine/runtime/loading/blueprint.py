@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import mmap
 import sys
-import zlib
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
+from typing import Protocol
 
 from pyengine import native
 from pyengine.architectures import Network, describe
@@ -18,27 +19,33 @@ from pyengine.checkpoints import (
     as_language_model,
 )
 from pyengine.library.fetching import kept_matrices, open_model
-from pyengine.native import Plan
+from pyengine.native import Kernel, Plan
 from pyengine.native.paging import PagingIn
 from pyengine.native.threads import default_threads
-from pyengine.runtime.info import MemoryEstimate, ModelInfo
+from pyengine.runtime.info import MemoryEstimate, ModelInfo, StageInfo
 from pyengine.runtime.loading.memory import estimate
 from pyengine.runtime.loading.settings import LoadSettings
-from pyengine.runtime.runner import Runner
-from pyengine.runtime.scheduler import Scheduler
+from pyengine.runtime.runner import Runner, StepRunner
 from pyengine.version import __version__
 
 _SAMPLE_BYTES = 1024
+_SAMPLES_PER_FILE = 64
 _NO_OPENMP = (
     "This build has no OpenMP, so it runs on one thread. Install a wheel, or build with a "
     "compiler that has OpenMP (on macOS, `brew install libomp` first)."
 )
 
 
+class Split(Protocol):
+    """How a model is shared out over several processes."""
+
+    def memory(self, context_length: int) -> MemoryEstimate: ...
+    def stages(self, context_length: int) -> list[StageInfo]: ...
+    def build(self) -> StepRunner: ...
+
+
 class Blueprint:
     """The files that it opens are closed with `files`; a caller's checkpoint is left open."""
-
-    scheduler_type = Scheduler
 
     def __init__(
         self,
@@ -71,6 +78,7 @@ class Blueprint:
         self._mapped = [self.checkpoint]
         self.threads = (settings.get("threads") or default_threads()) if native.HAS_OPENMP else 1
         self.kv_type = settings.get("kv_type") or "F16"
+        self.split: Split | None = None
         self._quantize = quantize
         self._stored = describe(
             self.checkpoint, overrides=settings.get("overrides"), lora=settings.get("lora")
@@ -79,10 +87,13 @@ class Blueprint:
         self._adopt(self._stored if quantize is None else _as_if_quantized(self._stored, quantize))
 
     def memory(self, context_length: int) -> MemoryEstimate:
+        if self.split:
+            return self.split.memory(context_length)
         return estimate(self.network, self.plan, context_length, self.network.tensors.values())
 
     def info(self, context_length: int, memory: MemoryEstimate) -> ModelInfo:
-        network, notes = self.network, [] if native.HAS_OPENMP else [_NO_OPENMP]
+        network = self.network
+        notes = [] if native.HAS_OPENMP else [_NO_OPENMP]
         if context_length < self.context_length:
             notes.append(f"memory_limit cut the context from {self.context_length} tokens.")
         return ModelInfo(
@@ -102,39 +113,48 @@ class Blueprint:
             threads=self.threads,
             assumed=sorted(network.assumed),
             notes=notes,
+            stages=self.split.stages(context_length) if self.split else [],
         )
 
+    def facts(self) -> dict[str, object]:
+        """What makes this model the same as another, on any machine, by the names of settings."""
+        types = Counter(tensor.dtype for tensor in self.network.tensors.values())
+        return {
+            "version of pyengine": __version__,
+            "model": self._weights_digest(),
+            "lora or overrides": self.network.variant,
+            "quantize": f"{self._quantize} {dict(types)}",
+            "kv_type": self.kv_type,
+            "context_length": self.context_length,
+        }
+
     def identity(self) -> str:
-        """All that decides the bits of a sequence's state, beside its tokens."""
+        """All that decides the bits of a sequence's state on this machine, beside its tokens."""
         build = Path(str(sys.modules[native.Executor.__module__].__file__)).stat()
-        engine = __version__, build.st_size, build.st_mtime_ns, native.TARGET
-        types = [tensor.dtype for tensor in self.network.tensors.values()]
-        # System images give all files one date, and a tuning may leave most tensors as they were.
-        mapped = [tensor for tensor in self._stored.tensors.values() if tensor.mapped]
-        samples = zlib.crc32(b"".join(tensor.data[:_SAMPLE_BYTES].data for tensor in mapped))
-        weights = self._source.fingerprint(), samples, self.network.variant, types
-        return repr((engine, weights, self.kv_type, self.context_length))
+        dates = [file.modified for file in self._source.files]
+        return repr((self.facts(), dates, build.st_size, build.st_mtime_ns, native.TARGET))
 
     def paging_in(self) -> AbstractContextManager[None]:
         """While the caller does other work, fault in the weights that every token reads."""
-        if self.threads == 1:
+        if self.threads == 1 or self.split:  # other ranks' layers must not become resident
             return nullcontext()
         matrices = (
             operation.weights[0]
             for phase in self.plan.phases
             for operation in phase.operations
-            if operation.kernel == "matmul" and len(operation.weights) == 1
+            if operation.kernel is Kernel.MATMUL and len(operation.weights) == 1
         )
         return PagingIn(each.data for each in matrices if isinstance(each, Tensor) and each.mapped)
 
-    def build(self) -> Runner:
+    def build(self) -> StepRunner:
+        if self.split:
+            return self.split.build()
         if self._quantize is not None:
             from pyengine.conversion import quantized
 
             stored = self._with_kept_matrices(self._quantize)
             self._adopt(quantized(stored, self._quantize, self.threads))
-        hidden, kv_type = self._forward.hidden, self.kv_type
-        return Runner(self.plan, lambda: Plan([hidden], kv_type=kv_type), self.threads, self.verify)
+        return self.runner(self.plan)
 
     def verify(self) -> None:
         """Raise if a file that the weights are mapped from has changed."""
@@ -158,10 +178,36 @@ class Blueprint:
             self._mapped.append(self._files.enter_context(copy))
         return self._stored.with_tensors(kept)
 
+    def runner(self, plan: Plan) -> Runner:
+        values = {"logits": self.forward.logits, "hidden": self.forward.hidden}
+        runner = Runner(plan, values, self.threads, self.verify)
+        runner.verify()  # some weights have been copied by now
+        return runner
+
+    def _weights_digest(self) -> str:
+        """From samples, since to read it all would take minutes on a small board."""
+        import hashlib
+
+        source = self._source
+        digest = hashlib.sha256(repr(list(source.tensors.values())).encode())
+        for name in sorted(source.replaced):
+            digest.update(source.tensors[name].data.data)
+        # A fine-tune may leave most tensors as they were, so each is sampled.
+        for tensor in self._stored.tensors.values():
+            if tensor.mapped:
+                digest.update(tensor.data[:_SAMPLE_BYTES].data)
+        for file in source.files:
+            view = file.view()
+            for start in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES_PER_FILE)):
+                digest.update(view[start : start + _SAMPLE_BYTES])
+            if isinstance(view.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                view.obj.madvise(mmap.MADV_DONTNEED)  # other ranks' layers must not stay resident
+        return digest.hexdigest()[:32]
+
     def _adopt(self, network: Network) -> None:
-        forward = network.forward(self.context_length)
-        self.network, self._forward = network, forward
-        self.plan = Plan([forward.logits], kv_type=self.kv_type)
+        self.network = network
+        self.forward = network.forward(self.context_length)
+        self.plan = Plan([self.forward.logits], kv_type=self.kv_type)
 
 
 def _as_if_quantized(network: Network, quantize: str) -> Network:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from pyengine.native.threads import control_groups, read_setting
+
 # The system and other programs need some of a device, while a control group is mostly our own.
 _DEVICE_SHARE = 0.8
 _GROUP_SHARE = 0.9
@@ -34,18 +36,3 @@ def _group_limits(root: Path) -> Iterator[int]:
         for name in _GROUP_LIMITS:
             if (limit := read_setting(folder / name)).isdigit():
                 yield int(limit)
-
-
-def control_groups(root: Path) -> Iterator[Path]:
-    for line in read_setting(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            yield root / "sys/fs/cgroup" / controllers / level
-
-
-def read_setting(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from pyengine.architectures import Network
 from pyengine.checkpoints import Tensor
-from pyengine.native import Plan
+from pyengine.native import Kernel, Plan
 from pyengine.native.weights import copied_bytes
 from pyengine.runtime.calls.budget import allowance
 from pyengine.runtime.info import MemoryEstimate
@@ -48,8 +48,10 @@ def estimate(
 
 def _resident_weights(tensors: Iterable[Tensor], plan: Plan, context_length: int) -> int:
     operations = [operation for phase in plan.phases for operation in phase.operations]
-    looked_up = {each.weights[0].name for each in operations if each.kernel == "embed"}
-    looked_up -= {w.name for each in operations if each.kernel != "embed" for w in each.weights}
+    looked_up = {each.weights[0].name for each in operations if each.kernel is Kernel.EMBED}
+    looked_up -= {
+        w.name for each in operations if each.kernel is not Kernel.EMBED for w in each.weights
+    }
     looked_up -= {each.name for each in plan.weights if copied_bytes(each)}
     touched = _TABLE_BYTES_PER_TOKEN * context_length
     return sum(map(copied_bytes, plan.weights)) + sum(

@@ -81,7 +81,7 @@ def _schedule(
 
         store = PrefixStore(Path(cache_dir).expanduser(), model.identity(), model.plan.layout)
     budget = state_limit if fit.strict else PREFIX_BUDGET
-    scheduler = model.scheduler_type(model.build(), state_limit, budget, store)
+    scheduler = Scheduler(model.build(), state_limit, budget, store)
     drafts = None
     if draft:
         from pyengine.runtime.draft_model import DraftModel

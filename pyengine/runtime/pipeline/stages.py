@@ -8,51 +8,50 @@ from contextlib import suppress
 from pyengine.native import Executor, Plan, Segment, StateLayout
 from pyengine.native.graph import Floats
 from pyengine.runtime.pipeline.ring import Ring
-from pyengine.runtime.pipeline.steps import Blocks, Journal, Step
-from pyengine.runtime.request import Output
-from pyengine.runtime.runner import Runner
+from pyengine.runtime.pipeline.steps import RankMemory, RemoteAllocator, Step
+from pyengine.runtime.runner import Outputs, Runner
 
 
 def serve_stage(ring: Ring, plan: Plan, threads: int, verify: Callable[[], None]) -> None:
     """Returns when rank 0 closes its model."""
     with suppress(EOFError), ring.vital():
-        executor, blocks = Executor(plan, threads), Blocks(plan)
+        executor = Executor(plan, threads)
+        memory = RankMemory(plan.layout)
         while True:
-            orders, inputs = Step.unpacked(ring.receive(), plan)
-            verify()
+            orders, values = Step.unpacked(ring.receive(), plan)
+            inputs, given = (values, ()) if plan.inputs else ((), values)
+            segments = memory.follow(orders, given)
             # The next stage needs every token's row for its own state.
-            segments = [each._replace(wanted=len(each.tokens)) for each in blocks.follow(orders)]
-            ring.send(Step(orders, executor.step(segments, inputs)).packed())
+            segments = [each._replace(wanted=len(each.tokens)) for each in segments]
+            outputs = executor.step(segments, inputs)
+            verify()
+            ring.send(Step(orders, outputs).packed())
 
 
-class LastStage(Runner):
+class PipelineRunner:
     """Rank 0 sends steps off, and finishes them in the same order when they have come round."""
 
-    def __init__(
-        self,
-        ring: Ring,
-        layout: StateLayout,
-        plan: Plan,
-        hidden_plan: Callable[[], Plan],
-        threads: int,
-        verify: Callable[[], None],
-    ) -> None:
+    def __init__(self, ring: Ring, layout: StateLayout, last_stage: Runner) -> None:
         """`layout` has every kind of state that any rank holds."""
-        super().__init__(plan, hidden_plan, threads, verify)
-        self.ring = ring
         self.layout = layout
-        self._plan = plan
-        self._journal, self._blocks = Journal(), Blocks(plan)
-        self.new_block = self._journal.new_block
+        self.rows = last_stage.rows
+        self.stages = ring.size
+        self.allocator = RemoteAllocator()
+        self.verify = last_stage.verify
+        self.prepare = last_stage.prepare
+        self.profile = last_stage.profile
+        self._ring = ring
+        self._last_stage = last_stage
+        self._memory = RankMemory(last_stage.layout)
 
     def launch(self, segments: Sequence[Segment]) -> None:
-        with self.ring.vital():
-            self.ring.send(Step(self._journal.orders(segments)).packed())
+        with self._ring.vital():
+            self._ring.send(self.allocator.step(segments).packed())
 
-    def land(self, output: Output) -> Floats:
-        with self.ring.vital():
-            orders, inputs = Step.unpacked(self.ring.receive(), self._plan)
-            return self.step(self._blocks.follow(orders), output, inputs)
+    def land(self, outputs: Outputs) -> list[Floats]:
+        with self._ring.vital():
+            orders, inputs = Step.unpacked(self._ring.receive(), self._last_stage.plan)
+            return self._last_stage.step(self._memory.follow(orders), outputs, inputs)
 
     def interrupt(self) -> None:
         """The other ranks have done the step, so this one must too."""

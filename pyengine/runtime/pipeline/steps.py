@@ -1,108 +1,138 @@
 """A step as it travels, and how each rank follows the scheduler's handling of state.
 
-The scheduler shares, copies and frees handles just as it would memory. What it did goes round with
-the next step, and every rank does the same to the blocks of its own layers.
+The scheduler's blocks are only numbers. What it copied and freed goes round with the next step,
+and every rank does the same to the memory of its own layers.
 """
 
 from __future__ import annotations
 
 import json
+import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 from mmap import mmap
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pyengine.native import Plan, Segment
+from pyengine.native import Plan, Segment, StateKind, StateLayout
 from pyengine.native.graph import Floats
+from pyengine.native.state import Block
 from pyengine.runtime.state import map_block
 
 _LENGTH_BYTES = 4
 
 
 class Step(NamedTuple):
-    """On the wire: the length of `orders`, those, and each of the values that cross the cut."""
+    """On the wire: the length of `orders`, those, and each array of `values`.
+
+    From rank 0 the values are the segments' given rows, and later those that cross the cut.
+    """
 
     orders: bytes
     values: Sequence[Floats] = ()
 
     def packed(self) -> bytes:
-        values = [np.ascontiguousarray(rows).data for rows in self.values]
+        values = [np.ascontiguousarray(rows, np.float32).data for rows in self.values]
         return b"".join([len(self.orders).to_bytes(_LENGTH_BYTES), self.orders, *values])
 
     @classmethod
     def unpacked(cls, message: bytearray, plan: Plan) -> Self:
         start = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES])
-        floats, values = np.frombuffer(message, np.float32, offset=start), []
-        rows = len(floats) // max(1, sum(value.width for value in plan.inputs))
-        for value in plan.inputs:
-            values.append(floats[: rows * value.width].reshape(rows, value.width))
-            floats = floats[rows * value.width :]
-        return cls(bytes(message[_LENGTH_BYTES:start]), values)
+        orders = bytes(message[_LENGTH_BYTES:start])
+        floats = np.frombuffer(message, np.float32, offset=start)
+        if plan.inputs:
+            widths = [value.width for value in plan.inputs]
+            shapes = [(len(floats) // sum(widths), width) for width in widths]
+        else:
+            segments = json.loads(orders)["segments"]
+            shapes = [shape for each in segments for _, shape in each["given_rows"]]
+        values = []
+        for rows, width in shapes:
+            values.append(floats[: rows * width].reshape(rows, width))
+            floats = floats[rows * width :]
+        return cls(orders, values)
 
 
-class Journal:
+@dataclass(eq=False)
+class RemoteBlock:
+    """Stands for one block on every rank."""
+
+    number: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+class RemoteAllocator:
     """Rank 0's record of what has happened to blocks since the last step was sent."""
 
     def __init__(self) -> None:
         self._numbers = count(1)
-        self._changes: deque[tuple[int, int]] = deque()  # a block, and its source or 0 if freed
+        # A block's number, with that of the block to copy into it, or None if it is freed.
+        self._changes: deque[tuple[int, int | None]] = deque()
 
-    def new_block(self, size: int) -> mmap:
-        """State only measures, copies and drops its blocks, and a handle can do all three."""
-        return cast(mmap, _Handle(next(self._numbers), size, self._changes))
+    def allocate(self, size: int) -> Block:
+        block = RemoteBlock(next(self._numbers), size)
+        weakref.finalize(block, self._changes.append, (block.number, None))
+        return block
 
-    def orders(self, segments: Sequence[Segment]) -> bytes:
+    def copy(self, source: Block, target: Block) -> None:
+        self._changes.append((_number(target), _number(source)))
+
+    def step(self, segments: Sequence[Segment]) -> Step:
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
-        return json.dumps([changes, segments], separators=(",", ":"), default=int).encode()
+        orders = {"changes": changes, "segments": list(map(_described, segments))}
+        text = json.dumps(orders, separators=(",", ":"), default=lambda array: array.tolist())
+        return Step(text.encode(), [rows for each in segments for _, rows in each.given_rows])
 
 
-class _Handle:
-    def __init__(self, number: int, size: int, changes: deque[tuple[int, int]]) -> None:
-        self._number, self._size, self._changes = number, size, changes
-
-    def __int__(self) -> int:
-        return self._number
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __setitem__(self, everything: slice, source: _Handle) -> None:
-        self._changes.append((self._number, source._number))
-
-    def __del__(self) -> None:
-        self._changes.append((self._number, 0))
+def _number(block: Block) -> int:
+    assert isinstance(block, RemoteBlock)
+    return block.number
 
 
-class Blocks:
-    """One rank's memory behind the handles. A block is made, as zeros, when a step first has it."""
+def _described(segment: Segment) -> dict[str, Any]:
+    blocks = [
+        (kind, [block and _number(block) for block in blocks])
+        for kind, blocks in segment.blocks.items()
+    ]
+    given_rows = [(first, rows.shape) for first, rows in segment.given_rows]
+    return segment._asdict() | {"blocks": blocks, "given_rows": given_rows}
 
-    def __init__(self, plan: Plan) -> None:
-        self._layout = plan.layout
+
+class RankMemory:
+    """One rank's share of each remote block. It is made, as zeros, when a step first has it."""
+
+    def __init__(self, layout: StateLayout) -> None:
+        self._block_bytes = layout.block_bytes
         self._blocks: dict[int, mmap] = {}
 
-    def follow(self, orders: bytes) -> list[Segment]:
-        changes, segments = json.loads(orders)
-        for number, source in changes:
-            if (original := self._blocks.get(source)) is None:
-                self._blocks.pop(number, None)
-            else:
+    def follow(self, orders: bytes, given: Sequence[Floats] = ()) -> list[Segment]:
+        """The step's segments. Only the rank that has the embedding passes the `given` rows."""
+        decoded = json.loads(orders)
+        for number, source in decoded["changes"]:
+            if source in self._blocks:
+                original = self._blocks[source]
                 self._block(number, len(original))[:] = original
-        return [self._with_memory(*segment) for segment in segments]
+            else:  # freed, or a copy of zeros
+                self._blocks.pop(number, None)
+        rows = iter(given)
+        for fields in decoded["segments"]:
+            fields["blocks"] = self._own_blocks(fields["blocks"])
+            starts = [first for first, _ in fields["given_rows"]]
+            fields["given_rows"] = list(zip(starts, rows, strict=False))
+        return [Segment(**fields) for fields in decoded["segments"]]
 
-    def _with_memory(self, tokens: list[int], position: int, wanted: int, *state: Any) -> Segment:
-        layout, (pages, window_pages, recurrent) = self._layout, state
-        size, window_size = layout.page_bytes, layout.window_page_bytes
-        return Segment(
-            tokens,
-            position,
-            wanted,
-            [self._block(page, size) for page in pages if size],
-            [page and self._block(page, window_size) for page in window_pages if window_size],
-            self._block(recurrent, layout.recurrent_bytes) if layout.recurrent_bytes else None,
-        )
+    def _own_blocks(self, described: list[Any]) -> dict[StateKind, list[mmap | None]]:
+        numbers = {StateKind(*kind): each for kind, each in described}
+        return {
+            kind: [number and self._block(number, size) for number in numbers[kind]]
+            for kind, size in self._block_bytes.items()
+        }
 
     def _block(self, number: int, size: int) -> mmap:
         if number not in self._blocks:

@@ -1,0 +1,115 @@
+"""Which tokens of which requests make up a step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from pyengine.native import Segment
+from pyengine.runtime.insets import block_around, with_insets
+from pyengine.runtime.runner import MOST_LOGIT_ROWS, Outputs
+from pyengine.runtime.turns import Call, Entry
+
+ROWS_BESIDE_STREAMS = 32  # of prefill, in a step that streams are waiting for
+_MOST_RESERVED_ROWS = MOST_LOGIT_ROWS // 2  # of logits, for prompts that end in the step
+
+
+class Batch(NamedTuple):
+    segments: dict[Entry, Segment]
+    outputs: Outputs
+    decoding: bool  # none of the segments is a prompt's
+
+
+class Batcher:
+    """A stream is a request that has one token left to compute; any other has a prompt."""
+
+    def __init__(self, rows: int) -> None:
+        self.steps = 0
+        self._rows = rows
+        self._last_steps: dict[Outputs, int] = {}
+        self._prefill_steps: Counter[Outputs] = Counter()
+
+    def next_batch(self, ready: list[Entry], *, streaming: bool) -> Batch:
+        """`streaming`: some stream waits for this step. OSError means a lack of memory."""
+        self.steps += 1
+        # A step gives one set of outputs, so the sets take turns.
+        outputs = min((e.outputs for e in ready), key=lambda each: self._last_steps.get(each, 0))
+        self._last_steps[outputs] = self.steps
+        peers = [each for each in ready if each.outputs == outputs]
+        prompts = [each for each in peers if each.backlog > 1]
+        most_streams = min(MOST_LOGIT_ROWS, self._rows) - min(len(prompts), _MOST_RESERVED_ROWS)
+        streams = _in_turn([each for each in peers if each.backlog == 1], max(1, most_streams))
+        if prompts:
+            counts = self._share_rows(streams, self._ordered(prompts, outputs), streaming)
+            segments = {entry: _prompt_segment(entry, count) for entry, count in counts.items()}
+        else:
+            segments = _decode_segments(streams)
+        for entry, segment in segments.items():
+            entry.stepped_at = self.steps
+            if entry.request.insets:
+                segments[entry] = with_insets(segment, entry.request.insets)
+        return Batch(segments, outputs, not prompts)
+
+    def _ordered(self, prompts: list[Entry], outputs: Outputs) -> list[Entry]:
+        """The oldest go first in every other step, and in the rest the call with least to do."""
+        self._prefill_steps[outputs] += 1
+        if self._prefill_steps[outputs] % 2:
+            return prompts
+        backlogs: Counter[Call] = Counter()
+        for entry in prompts:
+            backlogs[entry.call] += entry.backlog
+        return sorted(prompts, key=lambda each: (backlogs[each.call], each.backlog))
+
+    def _share_rows(
+        self, streams: list[Entry], prompts: list[Entry], streaming: bool
+    ) -> dict[Entry, int]:
+        """How many tokens each request gets."""
+        counts = dict.fromkeys(streams, 1)
+        room = self._rows - len(streams)
+        if streaming:
+            room = min(room, ROWS_BESIDE_STREAMS)
+        logits = prompts[0].request.output == "logits"
+        output_room = MOST_LOGIT_ROWS - len(streams) if logits else room
+        for entry in prompts:
+            request, start = entry.request, entry.state.length
+            end = min(len(request.tokens), start + room, request.next_wanted + output_room)
+            if entry.state.layout.recurrent_bytes:  # it can be kept only between steps
+                end = min([end, *(mark for mark in entry.marks if mark > start)])
+            if block := block_around(request.insets, end):
+                if block.start <= start and entry is prompts[0]:  # it needs a step of its own
+                    return {entry: block.end - start}
+                end = block.start
+            if end > start:
+                counts[entry] = end - start
+                room -= end - start
+                output_room -= max(0, end - request.next_wanted)
+        return counts
+
+
+def _in_turn(streams: list[Entry], most: int) -> list[Entry]:
+    """If not all fit: one of each call, then a second of each, always the longest waiting."""
+    if len(streams) <= most:
+        return streams
+    places = {}
+    taken: Counter[Call] = Counter()
+    for entry in sorted(streams, key=lambda each: each.stepped_at):
+        places[entry] = taken[entry.call]
+        taken[entry.call] += 1
+    return sorted(places, key=places.__getitem__)[:most]
+
+
+def _prompt_segment(entry: Entry, count: int) -> Segment:
+    request, start = entry.request, entry.state.length
+    wanted = max(0, start + count - request.next_wanted)
+    return entry.state.segment(request.tokens[start : start + count], wanted)
+
+
+def _decode_segments(streams: list[Entry]) -> dict[Entry, Segment]:
+    segments = {}
+    rows = len(streams)
+    for entry in streams:
+        draft = entry.request.draft(rows)
+        rows += len(draft)
+        tokens = [entry.request.tokens[-1], *draft]
+        segments[entry] = entry.state.segment(tokens, len(tokens), tentative=bool(draft))
+    return segments
