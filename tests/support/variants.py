@@ -1,7 +1,6 @@
 """Each family, and each setting that changes a forward pass, as a tiny model that tests can run."""
 
 import json
-import mmap
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +8,9 @@ import numpy as np
 from pyengine.architectures import describe
 from pyengine.architectures.export import as_gguf, as_hub
 from pyengine.checkpoints import open_checkpoint
-from pyengine.native import PAGE_TOKENS, Executor, Plan, Segment
+from pyengine.native import Executor, Plan
 from support.models import FAMILIES, FULL, SLIDING, tiny_model, write_safetensors
+from support.native import State
 
 # Longer than a page, and than two windows.
 TOKENS = [(7 * i * i + 3 * i + 5) % 288 for i in range(80)]
@@ -91,24 +91,13 @@ def stating(checkpoint, keys):
 
 def logits_of(network, tokens=TOKENS, *, chunk=128, threads=1):
     """Drive the executor directly, so that only the description and the kernels are on trial."""
-
-    def memory(size):
-        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size else None
-
-    def pages(size):
-        return [memory(size) for _ in range(0, len(tokens), PAGE_TOKENS)] if size else []
-
     plan = Plan([network.forward(len(tokens)).output], rows=chunk)
-    executor, layout = Executor(plan, threads), plan.layout
-    state = (
-        pages(layout.page_bytes),
-        pages(layout.window_page_bytes),
-        memory(layout.recurrent_bytes),
-    )
+    executor = Executor(plan, threads)
+    state = State(plan.layout)
     results = []
     for start in range(0, len(tokens), chunk):
         piece = tokens[start : start + chunk]
-        results.append(executor.step([Segment(piece, start, len(piece), *state)])[0].copy())
+        results.append(executor.step([state.advance(piece)])[0].copy())
     return np.concatenate(results)
 
 
