@@ -10,6 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 
+from pyengine.arguments import check_count
 from pyengine.checkpoints import Checkpoint, Source
 from pyengine.library.fetching import open_headers
 from pyengine.native.graph import Floats
@@ -28,7 +29,6 @@ from pyengine.runtime.loading.settings import (
     LOAD_SETTINGS,
     InspectSettings,
     LoadSettings,
-    check_count,
     check_settings,
     taking,
     without_choice_of_file,

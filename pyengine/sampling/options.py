@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from types import GenericAlias
 from typing import Annotated, Any, Literal, TypedDict, cast, get_origin, get_type_hints
 
-from pyengine.errors import hint_for
+from pyengine.arguments import hint_for
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from itertools import takewhile
 
 import numpy as np
 
+from pyengine.arguments import check_count
 from pyengine.native.graph import Floats
 from pyengine.runtime.calls.inputs import token_ids
 from pyengine.runtime.feed import Feed, Feeder
-from pyengine.runtime.loading.settings import check_count
 from pyengine.sampling.logprobs import Logprob, log_total, token_logprob
 from pyengine.sampling.options import MOST_ALTERNATIVES
 from pyengine.text.tokenizer import Tokenizer

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
+from pyengine.arguments import checked_token_id
 from pyengine.errors import ContextOverflowError
 from pyengine.runtime.info import ModelInfo
 from pyengine.text import Tokenizer
@@ -41,10 +42,8 @@ class Inputs:
     def check(self, tokens: Sequence[int], subject: str = THE_INPUT, advice: str = "") -> None:
         if len(tokens) > self.info.context_length:
             raise self.overflow(f"{subject} has {len(tokens)} tokens", advice)
-        size = self.info.vocabulary_size
         for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < size:
-                raise ValueError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
+            checked_token_id(token, self.info.vocabulary_size)
 
     def refuse_far_too_long(self, parts: Iterable[object], subject: str = THE_INPUT) -> None:
         """Raise if the strings among `parts` are huge, without tokenizing all of them."""

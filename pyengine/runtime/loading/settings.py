@@ -14,7 +14,7 @@ from typing import (
     get_args,
 )
 
-from pyengine.errors import hint_for
+from pyengine.arguments import check_count, hint_for
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -134,12 +134,3 @@ def taking(known: Collection[str]) -> Callable[[Callable[P, R]], Callable[P, R]]
         return checked
 
     return decorate
-
-
-def check_count(name: str, value: int | None, most: int, least: int = 1) -> None:
-    if value is None:
-        return
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
