@@ -145,11 +145,11 @@ class Model:
         self, messages: Messages, *, add_generation_prompt: bool = True, **options: Unpack[Options]
     ) -> list[int]:
         """The ids that `chat` reads for these messages and options, however many they are."""
-        return self._generations.render(messages, options, add_generation_prompt)
+        return self._parts.generations.render(messages, options, add_generation_prompt)
 
     def logits(self, ids: TextOrTokens) -> Floats:
         """float32 [tokens, vocabulary]. Row i scores the token that follows token i."""
-        return self._feeder().logits(ids)
+        return self._logits_feeder().logits(ids)
 
     def score(
         self,
@@ -164,8 +164,8 @@ class Model:
 
         if not isinstance(against, Model | None):
             raise TypeError(f"against must be a model from pyengine.load, not {against!r:.60}")
-        other = against._feeder() if against else None
-        return scoring.score(self._feeder(), text, context, other, alternatives)
+        other = against._logits_feeder() if against else None
+        return scoring.score(self._logits_feeder(), text, context, other, alternatives)
 
     def score_job(
         self, text: Text, *, context: Text | None = None, alternatives: int | None = None
@@ -173,7 +173,7 @@ class Model:
         """`score` in the background, to be awaited or cancelled."""
         from pyengine.tasks import scoring
 
-        feeder = self._feeder()
+        feeder = self._logits_feeder()
         return Job(feeder, partial(scoring.score, feeder, text, context, None, alternatives))
 
     @overload
@@ -205,7 +205,7 @@ class Model:
         """The probability of each label for a text, or for each of several."""
         from pyengine.tasks import classification
 
-        feeder = self._feeder()
+        feeder = self._logits_feeder()
         return classification.classify(
             feeder.run,
             self._parts.tokenizer,
@@ -286,12 +286,17 @@ class Model:
     def _feeder(self) -> Feeder:
         return Feeder(self._calls, self._parts.inputs)
 
+    def _logits_feeder(self) -> Feeder:
+        self._parts.blueprint.network.require_head()
+        return self._feeder()
+
     @property
     def _calls(self) -> Calls:
         return self._parts.calls
 
     @property
     def _generations(self) -> Generations:
+        self._parts.blueprint.network.require_head()
         return self._parts.generations
 
     @property

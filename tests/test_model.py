@@ -2,11 +2,13 @@ import dataclasses
 import json
 import logging
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from support import real
-from support.models import tiny_model
+from support.containers import read_hub
+from support.models import tiny_model, write_safetensors
 from support.runtime import EXACT, afresh, in_child, load, outcome, random_tokens, script
 
 import pyengine
@@ -374,3 +376,23 @@ def test_a_started_message_is_continued_but_not_into_a_schema(model):
     assert outcome(reply) == afresh(model, prompt, **EXACT)
     with pytest.raises(ValueError, match="cannot go with schema"):
         model.chat(chat, continue_final_message=True, schema=["yes"])
+
+
+def test_a_model_with_no_head_embeds_and_says_why_it_cannot_predict(model, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    tensors = read_hub(copy)[1]
+    del tensors["lm_head.weight"]
+    write_safetensors(
+        copy / "model.safetensors", {k.removeprefix("model."): v for k, v in tensors.items()}
+    )
+    with load(copy) as headless:
+        assert np.array_equal(headless.embed("A text"), model.embed("A text"))
+        calls = ["chat", "chat_stream", "generate", "logits", "score", "score_job"]
+        for call in [
+            *(getattr(headless, name) for name in calls),
+            partial(headless.classify, labels=["a", "b"]),
+        ]:
+            with pytest.raises(pyengine.UnsupportedModelError, match="only `embed` works"):
+                call("A text")
+    with pytest.raises(pyengine.UnsupportedModelError, match="head"):
+        load(folder, draft=copy)

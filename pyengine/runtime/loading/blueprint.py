@@ -179,7 +179,7 @@ class Blueprint:
         return self._stored.with_tensors(kept)
 
     def runner(self, plan: Plan) -> Runner:
-        values = {"logits": self.forward.logits, "hidden": self.forward.hidden}
+        values = {"logits": self.forward.output, "hidden": self.forward.hidden}
         runner = Runner(plan, values, self.threads, self.verify)
         runner.verify()  # some weights have been copied by now
         return runner
@@ -207,7 +207,7 @@ class Blueprint:
     def _adopt(self, network: Network) -> None:
         self.network = network
         self.forward = network.forward(self.context_length)
-        self.plan = Plan([self.forward.logits], kv_type=self.kv_type)
+        self.plan = Plan([self.forward.output], kv_type=self.kv_type)
 
 
 def _as_if_quantized(network: Network, quantize: str) -> Network:

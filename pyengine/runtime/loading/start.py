@@ -106,7 +106,9 @@ def _tokenizer_of(model: Blueprint, settings: LoadSettings) -> Tokenizer:
 
 def _check_draft(model: Blueprint, tokenizer: Tokenizer, draft: Blueprint) -> None:
     """Another vocabulary could do no harm to the reply, but its guesses would all be wrong."""
-    size, draft_size = model.network.vocabulary_size, draft.network.vocabulary_size
+    draft.network.require_head()
+    size = model.network.vocabulary_size
+    draft_size = draft.network.vocabulary_size
     theirs = load_tokenizer(draft.checkpoint)
     probes = range(0, min(tokenizer.size, theirs.size), 7)
     differing = sum(tokenizer.token_bytes(token) != theirs.token_bytes(token) for token in probes)
