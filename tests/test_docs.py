@@ -35,9 +35,12 @@ def blocks(language):
 
 
 EXAMPLES = blocks("python")
-# Left out are those under mpiexec, which name other hosts, and those with a placeholder.
+# Left out are those under mpiexec, which name other hosts, those with a placeholder, and those
+# on the caches, which tests/library runs against a hub of its own.
 COMMANDS = re.findall(
-    r"^(?!mpiexec|.* MODEL)(?:.* )?pyengine (.*)", "".join(blocks("sh").values()), re.M
+    r"^(?!mpiexec|.* MODEL)(?:.* )?pyengine (?!pull|list|rm)(.*)",
+    "".join(blocks("sh").values()),
+    re.M,
 )
 
 
@@ -57,8 +60,9 @@ def files(tmp_path_factory):
     gpt2 = tiny_model("gpt2", root / "openai-community/gpt2")
     as_published = {k.removeprefix("transformer."): v for k, v in read_hub(gpt2)[1].items()}
     write_safetensors(gpt2 / "model.safetensors", as_published)
-    for size in ("135M", "360M"):
-        tiny_model("llama", root / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    for size, quantize in ("135M", "Q8_0"), ("360M", "Q8_0"), ("1.7B", "Q4_K_M"):
+        folder = tiny_model("llama", root / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+        pyengine.convert(folder, folder / f"{quantize}.gguf", quantize=quantize)
     folder = tiny_model("llama", root / "a/hub-folder", max_position_embeddings=2048)
     for name in ("model.gguf", "base.gguf"):
         pyengine.convert(folder, root / name)

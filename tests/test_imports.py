@@ -1,8 +1,10 @@
 """Imports point one way, so that each part can be read and changed without those above it."""
 
+import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ ORDER = [
     {"conversion"},
     {"architectures", "sampling"},
     {"text"},
+    {"schemas"},
     {"checkpoints"},
     {"native"},
     {"errors", "version"},
@@ -60,8 +63,34 @@ def test_a_part_imports_only_what_lies_below_it(part):
     assert {name: names for name, names in extra.items() if names} == {}
 
 
+def module_name(path):
+    return ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports_that_run(node):
+    """Those inside functions too, but not those that only a type checker sees."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_that_run(child)
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {module_name(path): path for path in FILES}
+    graph = {name: set() for name, path in modules.items() if path.suffix == ".py"}
+    for name, needed in graph.items():
+        for statement in imports_that_run(ast.parse(modules[name].read_text("utf-8"))):
+            origin = getattr(statement, "module", None)
+            for alias in statement.names:
+                whole = f"{origin}.{alias.name}" if origin else alias.name
+                needed.add(whole if whole in modules else origin)
+    TopologicalSorter(graph).prepare()  # which raises, naming a cycle
+
+
 UNNEEDED = [
-    "asyncio", "gguf", "huggingface_hub", "jinja2", "llguidance", "pyengine.conversion",
+    "asyncio", "gguf", "huggingface_hub", "jinja2", "llguidance", "jsonschema", "pydantic", "regex",
+    "filelock", "pyengine.checkpoints.hub", "pyengine.conversion",
     "pyengine.runtime.pipeline", "pyengine.tasks", "pyengine.runtime.store",
     "pyengine.sampling.schemas", "pyengine.text.from_hub", "pyengine.text.tools",
 ]  # fmt: skip
@@ -77,6 +106,6 @@ def test_short_jobs_import_no_feature_that_they_do_not_use(tmp_path):
     arguments = ["convert", str(tiny_model("llama", tmp_path / "source")), str(path)]
     assert "numpy" not in modules_after("pass")
     converting = modules_after(f"pyengine.cli.main({arguments})")
-    assert converting.isdisjoint(["gguf", "pyengine.runtime", "tqdm"])
+    assert converting.isdisjoint(["gguf", "pyengine.model", "tqdm"])
     running = modules_after(f"pyengine.load({str(path)!r}, threads=1).generate('a', max_tokens=1)")
     assert running.intersection(UNNEEDED) == set()

@@ -74,7 +74,7 @@ def choose(
             f"{source} holds no model: it has no GGUF, GGML, safetensors, PyTorch or NeMo file."
         )
     defaults = (tagged(found, tag) for tag in default_tags)
-    return _only(source, sizes, next(filter(None, defaults), found), "model")
+    return _only(source, sizes, next(filter(None, defaults), _plainest(found)), "model")
 
 
 def weight_files(names: Collection[str]) -> list[str]:

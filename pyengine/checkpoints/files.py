@@ -99,7 +99,7 @@ class Region(NamedTuple):
     def tensor(self, name: str, dtype: str, shape: Iterable[int], offset: int) -> Tensor:
         shape = tuple(shape)
         stored = self.part(offset, byte_size(dtype, shape), f"tensor {name}")
-        return Tensor(name, dtype, shape, stored.array, mapped=True)
+        return Tensor(name, dtype, shape, stored.array, mapped=True, verify=self.file.verify)
 
     def incomplete(self, what: str, needed: int) -> ModelFileError:
         return IncompleteFileError(

@@ -22,7 +22,13 @@ def obsolete_size(dtype: str, shape: tuple[int, ...]) -> int:
 
 
 def upgraded(name: str, dtype: str, shape: tuple[int, ...], stored: Region, version: int) -> Tensor:
-    return Tensor(name, dtype, shape, lambda: upgrade(stored.array(), dtype, version))
+    return Tensor(
+        name,
+        dtype,
+        shape,
+        lambda: upgrade(stored.array(), dtype, version),
+        verify=stored.file.verify,
+    )
 
 
 def upgrade(stored: Bytes, dtype: str, version: int) -> Bytes:

@@ -16,7 +16,7 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
-_LARGE = 2**16  # values that repay handing a tensor to a thread
+_VALUES_WORTH_A_THREAD = 2**16
 
 
 def quietly() -> np.errstate:
@@ -31,6 +31,7 @@ class Tensor:
     file, or something that it computes. Its result is shared for as long as anyone holds it, and
     no longer, so going through a model a tensor at a time takes the memory of one tensor.
     `mapped` says that `load` copies nothing, and returns the bytes as `data` describes them.
+    `verify` raises if the file behind it has changed. It is called after each copy is made.
     """
 
     def __init__(
@@ -41,11 +42,13 @@ class Tensor:
         load: Callable[[], NDArray[Any]],
         *,
         mapped: bool = False,
+        verify: Callable[[], None] = lambda: None,
     ) -> None:
         self.name = name
         self.dtype = dtype
         self.shape = tuple(shape)
         self.mapped = mapped
+        self.verify = verify
         self._load = load
         self._loaded: Callable[[], Bytes | None] = lambda: None
         self._transpose: Tensor | None = None
@@ -97,6 +100,7 @@ class Tensor:
         if data is None:
             with quietly():
                 flat = np.ascontiguousarray(self._load()).reshape(-1).view(np.uint8)
+            self.verify()
             if flat.size != self.nbytes:
                 raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
             # Behind a memoryview, `data` is the base of all later views, which so keep it alive.
@@ -117,6 +121,11 @@ class Tensor:
 
     def floats(self) -> NDArray[np.float32]:
         """The values as float32, dequantized if need be."""
+        values = self._decoded()
+        self.verify()
+        return values
+
+    def _decoded(self) -> NDArray[np.float32]:
         if self.dtype == "BF16":
             return np.asarray(np.left_shift(self.items(), 16, dtype=np.uint32)).view(np.float32)
         if not self.quantized:
@@ -145,17 +154,15 @@ class Tensor:
             raise ValueError(f"{self} can only be sliced between its blocks.")
         start = byte_size(self.dtype, skipped)
         stop = start + byte_size(self.dtype, shape)
-        return Tensor(
-            self.name, self.dtype, shape, lambda: self.data[start:stop], mapped=self.mapped
-        )
+        return self._view(self.name, shape, lambda: self.data[start:stop])
 
     def reshaped(self, *shape: int) -> Tensor:
         if math.prod(shape) != self.size:
             raise ModelFileError(f"{self} should have the shape {shape}.")
-        return Tensor(self.name, self.dtype, shape, lambda: self.data, mapped=self.mapped)
+        return self._view(self.name, shape, lambda: self.data)
 
     def renamed(self, name: str) -> Tensor:
-        renamed = Tensor(name, self.dtype, self.shape, lambda: self.data, mapped=self.mapped)
+        renamed = self._view(name, self.shape, lambda: self.data)
         renamed._transpose = self._transpose
         return renamed
 
@@ -165,16 +172,21 @@ class Tensor:
             return self._transpose.renamed(self.name)
         if self.quantized:  # blocks run along rows, so they must be decoded
             return Tensor(self.name, "F32", self.shape[::-1], lambda: self.floats().T)
-        transposed = Tensor(self.name, self.dtype, self.shape[::-1], lambda: self.items().T)
+        transposed = Tensor(
+            self.name, self.dtype, self.shape[::-1], lambda: self.items().T, verify=self.verify
+        )
         transposed._transpose = self
         return transposed
+
+    def _view(self, name: str, shape: tuple[int, ...], load: Callable[[], Bytes]) -> Tensor:
+        return Tensor(name, self.dtype, shape, load, mapped=self.mapped, verify=self.verify)
 
 
 def side_by_side(
     read: Callable[[Tensor], T], tensors: Iterable[Tensor], threads: int | None
 ) -> dict[Tensor, T]:
     """Read the large tensors on threads: making a copy is mostly page faults and cache misses."""
-    if not (large := [tensor for tensor in tensors if tensor.size >= _LARGE]):
+    if not (large := [tensor for tensor in tensors if tensor.size >= _VALUES_WORTH_A_THREAD]):
         return {}
     from concurrent.futures import ThreadPoolExecutor
 

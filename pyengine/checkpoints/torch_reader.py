@@ -203,7 +203,11 @@ def rebuild(name: str, call: Call, storages: dict[str, Region]) -> Tensor:
     stored = storages[key].tensor(name, dtype, (span,), offset * width)
     steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     return Tensor(
-        name, dtype, shape, lambda: np.lib.stride_tricks.as_strided(stored.items(), shape, steps)
+        name,
+        dtype,
+        shape,
+        lambda: np.lib.stride_tricks.as_strided(stored.items(), shape, steps),
+        verify=stored.verify,
     )
 
 

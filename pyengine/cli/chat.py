@@ -1,6 +1,7 @@
 """Talk with a model. Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."""
 
 import json
+import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -138,7 +139,8 @@ def _line_editing() -> Iterator[None]:
     """Give `input` editing keys, and a history that outlasts the chat where it can be written."""
     import readline
 
-    history = loading.user_folder("XDG_STATE_HOME", ".local/state") / "history"
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    history = state / "pyengine" / "history"
     readline.parse_and_bind("set enable-bracketed-paste on")  # a pasted text is one message
     readline.set_history_length(_HISTORY_LINES)
     with suppress(OSError):

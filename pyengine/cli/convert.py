@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import pyengine
 from pyengine.cli import loading, terminal
 
 _TYPE_NAME = re.compile(r"I?Q\d_\w+|B?F16|F32", re.IGNORECASE)
@@ -32,5 +33,6 @@ def run(args: Namespace) -> None:
         raise ValueError(f"name the file to write, then the type: OUT.gguf --quantize {args.out}")
     if Path(args.out).expanduser().is_file() and not args.force:
         raise FileExistsError(f"{args.out} exists; pass --force to replace it")
-    path = loading.convert(args.source, args.out, **loading.keywords(args))
+    with loading.cleaning_up_on_signals(), terminal.progress_bar("Converting") as progress:
+        path = pyengine.convert(args.source, args.out, progress=progress, **loading.keywords(args))
     terminal.note(f"Wrote {path} ({terminal.megabytes(path.stat().st_size)})")

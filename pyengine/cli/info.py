@@ -1,4 +1,4 @@
-"""Describe a model and the memory it needs, from its header alone."""
+"""Describe a model and the memory it needs, from its headers alone. No weights are fetched."""
 
 import dataclasses
 import json
@@ -8,11 +8,22 @@ import pyengine
 from pyengine.cli import loading, terminal
 from pyengine.cli.terminal import megabytes
 
-_FLAGS = ("file", "revision", "context_length", "threads", "quantize", "kv_type", "overrides")
+_FLAGS = (
+    "file",
+    "revision",
+    "context_length",
+    "threads",
+    "quantize",
+    "kv_type",
+    "memory_limit",
+    "overrides",
+)
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m MODEL")
+    parser.add_argument(
+        "source", nargs="?", metavar="MODEL", help="a file, folder, owner/name or owner/name:TYPE"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     loading.add_model_flags(parser, _FLAGS)
 
@@ -25,10 +36,17 @@ def run(args: Namespace) -> None:
     if args.json:
         terminal.say(json.dumps(dataclasses.asdict(info), indent=2))
     else:
-        terminal.table(_rows(info), "<<")
+        terminal.table(_rows(info, limited=args.memory_limit is not None), "<<")
 
 
-def _rows(info: pyengine.ModelInfo) -> list[tuple[str, ...]]:
+def _verdict(info: pyengine.ModelInfo, limited: bool) -> str:
+    budget = f"{'the limit' if limited else 'this device'} allows {megabytes(info.memory_budget)}"
+    if not info.fits:
+        return f"no: {budget}"
+    return f"yes, with a context of {info.fitting_context:,} tokens: {budget}"
+
+
+def _rows(info: pyengine.ModelInfo, limited: bool) -> list[tuple[str, ...]]:
     memory = info.memory
     return [
         ("name", info.name),
@@ -43,6 +61,7 @@ def _rows(info: pyengine.ModelInfo) -> list[tuple[str, ...]]:
         ("  state", f"{megabytes(memory.state)} as {info.kv_type}"),
         ("  scratch", megabytes(memory.scratch)),
         ("  overhead", megabytes(memory.overhead)),
+        ("fits", _verdict(info, limited)),
         ("CPU target", info.target),
         ("threads", str(info.threads)),
         *(("assumed", key) for key in info.assumed),

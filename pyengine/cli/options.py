@@ -18,7 +18,7 @@ def add_option_flags(parser: ArgumentParser) -> None:
     for name, option in pyengine.OPTIONS.items():
         flag = "--" + name.replace("_", "-")
         default = parser.get_default(name) or option.default
-        described = option.help + (f" (default: {default})" if default else "")
+        described = values.as_help(option.help) + (f" (default: {default})" if default else "")
         if option.kind is bool:
             group.add_argument(flag, action=BooleanOptionalAction, help=described)
         elif option.kind is list:

@@ -88,3 +88,5 @@ def show_logs(verbose: bool) -> None:
     """Warnings are always shown. They can quote a model's file, so they are filtered too."""
     logging.basicConfig(format="pyengine: %(message)s", handlers=[_Notes()])
     logging.getLogger("pyengine").setLevel(logging.INFO if verbose else logging.WARNING)
+    for slow_work in "pyengine.library", "pyengine.checkpoints.hub":  # downloads and conversions
+        logging.getLogger(slow_work).setLevel(logging.INFO)

@@ -20,6 +20,8 @@ def read_text(name: str) -> str:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ValueError(f"{label} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{label} has NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{label} is longer than the limit of {MAX_CHARACTERS:,} characters")
     return text
@@ -59,6 +61,11 @@ def token(text: str) -> int | str:
 def adapter(text: str) -> str | tuple[str, float]:
     scaled = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
     return (scaled[1], float(scaled[2])) if scaled else text
+
+
+def as_help(sentence: str) -> str:
+    """In lower case, as argparse's own help is, unless it starts with a name such as F16."""
+    return sentence[0].lower() + sentence[1:] if re.match(r"[A-Z][a-z ]", sentence) else sentence
 
 
 def explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -44,15 +44,25 @@ def every_copy() -> list[Copy]:
     return [copy for copy in copies if copy.path.is_file()]
 
 
-def find(repository: str, revision: str | None, quantize: str) -> Path | None:
-    """The copy of whichever commit `revision` stood for when it was made."""
+def find(repository: str, revision: str | None, quantize: str | None) -> Path | None:
+    """The copy of whichever commit `revision` stood for when it was made.
+
+    Every use of a hub id comes here first, so this also sweeps.
+    """
+    sweep_all()
+    if quantize is None:
+        return None
     folder = _folder(repository, revision)
     is_main = folder == _folder(repository, None)
     for copy in every_copy():
-        is_here = folder in copy.path.parents or (is_main and copy.path.parent == root())
+        is_here = folder in copy.path.parents or (is_main and not has_commit(copy.path))
         if is_here and (copy.repository, copy.type) == (repository, quantize.upper()):
             return copy.path
     return None
+
+
+def has_commit(path: Path) -> bool:
+    return path.parent != root()
 
 
 def path_of(model: HubModel, quantize: str) -> Path:

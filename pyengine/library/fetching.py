@@ -54,10 +54,18 @@ def pull(
         raise ValueError(
             f'pull takes a hub id such as "owner/name", and {source} is taken for a local path.'
         )
-    copies.sweep_all()
     repository, tag = split_tag(source, file)
-    request = Request(repository, revision, Wanted(file, tag), overrides, refresh=True)
-    return request.fetch(partial(_require_runnable, overrides=overrides), threads)
+    copy = copies.find(repository, revision, tag)
+    if copy and not copies.has_commit(copy):
+        return copy
+    request = partial(Request, repository, revision, Wanted(file, tag), overrides)
+    try:
+        latest = request(refresh=True)
+    except ConnectionError:
+        cached = copy or request().fetch(None, threads)
+        log.warning("Keeping the cached %s: the hub cannot be asked for a later one.", source)
+        return cached
+    return latest.fetch(partial(_require_runnable, overrides=overrides), threads)
 
 
 def open_model(
@@ -109,6 +117,7 @@ def kept_matrices(
     """
     if not is_hub_id(source) or file is not None or split_tag(str(source))[1]:
         return None, {}
+    from pyengine.architectures.export import as_gguf
     from pyengine.checkpoints.hub import locate
     from pyengine.conversion.recipes import matrix_types, recipe_named
 
@@ -159,10 +168,10 @@ class Request:
             with model.open() as original:
                 return _converted_headers(original, self.conversion)
         # The config refuses most models that cannot run, with no request for each of their shards.
-        if model.companions() and not self._overrides:
+        if model.companions():
             config = model.configuration()
             if "model_type" in config.metadata:
-                require_supported(config)
+                require_supported(config, overrides=self._overrides)
         headers = model.headers()
         if headers and self.conversion:
             return _converted_headers(headers, self.conversion)
@@ -186,9 +195,8 @@ def _resolve(
     """A path or a kept copy opens at once, without the hub or its cache."""
     if not is_hub_id(source, file):
         return open_checkpoint(source, file=file, revision=revision)
-    copies.sweep_all()
     repository, tag = split_tag(str(source), file)
-    if tag and (copy := copies.find(repository, revision, tag)):
+    if copy := copies.find(repository, revision, tag):
         return open_checkpoint(copy)
     return Request(repository, revision, Wanted(file, tag), overrides)
 

@@ -7,7 +7,7 @@ import pytest
 from support.containers import torch_bytes, write_gguf, write_tar, written, zip_bytes
 from support.models import write_safetensors
 
-from pyengine.checkpoints import is_hub_id, open_checkpoint
+from pyengine.checkpoints import is_hub_id, open_adapter, open_checkpoint
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
 ARRAYS = {name: np.arange(1, 7, dtype="f4").reshape(2, 3) * i for i, name in enumerate("abc", 1)}
@@ -109,7 +109,6 @@ def test_pytorch_shards(tmp_path):
 @pytest.mark.parametrize(
     ("weight_map", "problem"),
     [
-        ({"a": "../one"}, "outside"),
         ({"a": "x" * 300}, "lacks xxx"),
         ({"z": "one"}, "lack: z"),
         ({}, "no tensors"),
@@ -210,3 +209,75 @@ def test_arguments_that_cannot_apply_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=problem):
             open_checkpoint(source, **arguments)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["../x", r"..\..\x", r"a\..\..\x", "C:/x", "C:x", "./C:/x", "/x", r"\x", r"\\host\x", ".. /x"],
+)
+def test_no_file_names_one_outside_its_folder_on_any_system(tmp_path, name):
+    index = written(tmp_path / "m.index.json", json.dumps({"weight_map": {"a": name}}).encode())
+    archive = written(tmp_path / "m.pt", zip_bytes({name: b""}))
+    for source in index, archive, write_tar(tmp_path / "m.nemo", {name: b""}):
+        with pytest.raises(ModelFileError, match="outside"):
+            open_checkpoint(source)
+    write_safetensors(tmp_path / "model.safetensors", ARRAYS)
+    with pytest.raises(ModelFileError, match="outside"):
+        open_checkpoint(tmp_path).read_file(name)
+
+
+CLUTTER = [
+    "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "scaler.pt",
+    "adapter_model.safetensors", "adapter_config.json", "consolidated.safetensors",
+    "consolidated.safetensors.index.json", "consolidated.00.pth", "value_head.safetensors",
+    "._model.safetensors.index.json", "._m.gguf", "mmproj-F16.gguf", "m.mmproj-Q8_0.gguf",
+    "imatrix_unsloth.gguf", "m-imatrix.gguf", "mtp-m.gguf", "m-lora-f16.gguf", "m.gguf.part",
+    "openvino_model.bin", "checkpoint-500/model.safetensors", "original/consolidated.00.pth",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda folder: write_safetensors(folder / "model.safetensors", ARRAYS),
+        lambda folder: write_safetensors(folder / "tuned.safetensors", ARRAYS),
+        lambda folder: write_gguf(folder / "m.gguf", ARRAYS),
+        lambda folder: write_shards(folder),
+        lambda folder: write_shards(folder, "tuned.safetensors"),
+    ],
+)
+def test_other_files_beside_a_model_do_not_stop_it(tmp_path, save):
+    save(tmp_path)
+    for name in CLUTTER:
+        written(tmp_path / name, b"other")
+    np.testing.assert_equal(open_checkpoint(tmp_path).state_dict(), ARRAYS)
+
+
+def test_an_index_whose_shards_are_all_gone_gives_way(tmp_path):
+    write_shards(tmp_path)
+    (tmp_path / "one").unlink()
+    (tmp_path / "two").unlink()
+    written(tmp_path / "pytorch_model.bin", torch_bytes(ARRAYS))
+    np.testing.assert_equal(open_checkpoint(tmp_path).state_dict(), ARRAYS)
+
+
+def test_an_adapter_beside_its_model_is_taken_when_one_is_asked_for(tmp_path):
+    write_safetensors(tmp_path / "model.safetensors", ARRAYS)
+    write_safetensors(tmp_path / "adapter_model.safetensors", {"lora": ARRAYS["a"]})
+    assert list(open_adapter(tmp_path).tensors) == ["lora"]
+
+
+def test_a_tag_or_a_glob_chooses_in_a_folder_too(tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    write_gguf(tmp_path / "m-Q4_0.gguf", {"a": ARRAYS["a"]})
+    write_gguf(tmp_path / "Q8_0/m.gguf", ARRAYS, split_max_tensors=2)
+    np.testing.assert_equal(open_checkpoint(f"{tmp_path}:q8_0").state_dict(), ARRAYS)
+    assert list(open_checkpoint(tmp_path, file="*q4_0*").tensors) == ["a"]
+
+
+def test_an_ollama_blob_opens_by_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    content = write_gguf(tmp_path / "m.gguf", ARRAYS).read_bytes()
+    for name in f"blobs/sha256-{'ab' * 32}", f"blobs/sha256:{'ab' * 32}":
+        written(tmp_path / name, content)
+        np.testing.assert_equal(open_checkpoint(name).state_dict(), ARRAYS)

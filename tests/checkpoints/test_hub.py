@@ -1,110 +1,33 @@
 """The real hub client, against a small hub on a local port."""
 
 import errno
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, file_download, hf_api, hf_hub_download
-from support.containers import torch_bytes, write_gguf
+from filelock import FileLock
+from huggingface_hub import constants, file_download, hf_hub_download
+from support.containers import torch_bytes, write_gguf, written
+from support.hub import COMMIT, NEWER, empty_hub  # noqa: F401
 
 from pyengine.checkpoints import open_checkpoint
 from pyengine.errors import ModelFileError
 
 ARRAYS = {name: np.full((2, 4), i, "f4") for i, name in enumerate("abc", 1)}
-COMMIT, NEWER = "c" * 40, "d" * 40
 SMALL_FILES = ["config.json", "tokenizer.json", "chat_template.jinja", "1_Pooling/config.json"]
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append((self.command, self.path))
-        listing = self.path.startswith("/api/")
-        path = self.path.partition("?")[0].removeprefix("/api/models")
-        _, _, name, _, revision, file = [*path.split("/", 5), "", "main", ""][:6]
-        hub, token = self.server, self.headers["Authorization"]
-        if token == "Bearer expired":
-            return self.reply(401, message="Invalid credentials in Authorization header")
-        if name == "absent" or (name == "private" and token != "Bearer good"):
-            return self.reply(401, "RepoNotFound")
-        if name == "gated" and not listing and token != "Bearer good":
-            return self.reply(403, "" if token else "GatedRepo")
-        commit = hub.head if revision in ("main", "v1") else revision
-        if commit not in hub.commits:
-            return self.reply(404, "RevisionNotFound")
-        files = hub.commits[commit]
-        if listing:
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode()
-            return self.reply(200, body=body)
-        file = unquote(file)
-        cut = self.command == "GET" and hub.on_download(file)
-        return self.reply(200, body=files[file], commit=commit, cut=cut)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, error="", message="", body=b"", commit=COMMIT, cut=False):
-        self.send_response(status)
-        self.send_header("X-Error-Code", error)
-        self.send_header("X-Error-Message", message)
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body[: 9 if cut else None])
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Hub(HTTPServer):
-    head = COMMIT
-
-    def on_download(self, file):
-        """Whether to hang up in the middle of it."""
-        return False
-
-    def downloads(self):
-        gets = [path for method, path in self.requests if method == "GET" and "/resolve/" in path]
-        return {path.split("/", 5)[5] for path in gets}
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = Hub(("127.0.0.1", 0), Handler)
+def hub(empty_hub):  # noqa: F811
     index = {"weight_map": {name: f"{name}.bin" for name in ARRAYS}}
-    hub.requests = []
-    files = (
+    empty_hub.commits[COMMIT] = (
         dict.fromkeys([*SMALL_FILES, "README.md", "onnx/config.json", "tf_model.h5"], b'{"x": 1}')
         | {"pytorch_model.bin.index.json": json.dumps(index).encode()}
         | {f"{name}.bin": torch_bytes({name: array}) for name, array in ARRAYS.items()}
     )
-    hub.commits = {COMMIT: files}
-    address = f"http://127.0.0.1:{hub.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(hf_api.api, "endpoint", address)
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    for variable in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    threading.Thread(target=hub.serve_forever, args=[0.01]).start()
-    yield hub
-    hub.stop()
+    return empty_hub
 
 
 @pytest.mark.parametrize("revision", [None, "v1"])
@@ -178,13 +101,11 @@ def test_what_happens_to_be_cached_does_not_choose_the_model(hub, tmp_path, othe
 
 
 def test_the_librarys_own_listing_spares_the_request(hub, tmp_path):
-    trees = pytest.importorskip("huggingface_hub._tree_cache")
-
     open_checkpoint("owner/model")
     root = tmp_path / "cache/models--owner--model"
     shutil.rmtree(root / ".pyengine")
-    listing = dict.fromkeys(hub.commits[COMMIT], trees.TreeCacheEntry(1, "a"))
-    trees.write_tree_cache(root, COMMIT, listing)
+    files = {name: {"size": 1, "blob_id": "a"} for name in hub.commits[COMMIT]}
+    written(root / f"trees/{COMMIT}.json", json.dumps({"files": files}).encode())
     hub.requests.clear()
     assert open_checkpoint("owner/model").tensors and not hub.requests
 
@@ -267,3 +188,57 @@ def test_without_a_network_the_cache_serves_what_it_has(hub, tmp_path, caplog):
     assert "it lacks tokenizer.json" in caplog.text
     with pytest.raises(ConnectionError, match="owner/other is not a local path and is not in the"):
         open_checkpoint("owner/other")
+
+
+@pytest.fixture
+def quantizations(hub, tmp_path):
+    """Each file's one tensor is named for its type."""
+    hub.commits[COMMIT] = {
+        f"m-{kind}.gguf": write_gguf(tmp_path / "m.gguf", {kind: ARRAYS["a"]}).read_bytes()
+        for kind in ("Q2_K", "Q4_K_M", "Q8_0")
+    }
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("source", "file", "kind"),
+    [("o/m", None, "Q4_K_M"), ("o/m:q8_0", None, "Q8_0"), ("o/m", "*Q2*", "Q2_K")],
+)
+def test_one_quantization_is_fetched_and_then_opens_offline(quantizations, source, file, kind):
+    assert list(open_checkpoint(source, file=file).tensors) == [kind]
+    assert quantizations.downloads() == {f"m-{kind}.gguf"}
+    quantizations.requests.clear()
+    assert list(open_checkpoint(source, file=file).tensors) == [kind]
+    assert not quantizations.requests
+
+
+def test_a_file_that_another_program_fetched_is_found_offline_by_tag_or_glob(quantizations):
+    hf_hub_download("o/m", "m-Q8_0.gguf")
+    quantizations.stop()
+    assert list(open_checkpoint("o/m:Q8_0").tensors) == ["Q8_0"]
+    assert list(open_checkpoint("o/m", file="*q8_0.gguf").tensors) == ["Q8_0"]
+
+
+def test_fetching_from_a_later_commit_leaves_earlier_files_usable_offline(quantizations):
+    open_checkpoint("o/m:Q8_0")
+    quantizations.head = NEWER
+    quantizations.commits[NEWER] = quantizations.commits[COMMIT] | {"README.md": b"news"}
+    open_checkpoint("o/m:Q2_K")
+    quantizations.stop()
+    assert list(open_checkpoint("o/m:Q8_0").tensors) == ["Q8_0"]
+
+
+def test_a_killed_download_is_swept_but_a_live_one_is_not(quantizations, tmp_path):
+    blobs = tmp_path / "cache/models--o--m/blobs"
+    dead = written(blobs / "aaa.12345678.incomplete", b"half")
+    live = written(blobs / "bbb.12345678.incomplete", b"half")
+    with FileLock(tmp_path / "cache/.locks/models--o--m/bbb.lock"):
+        open_checkpoint("o/m")
+    assert live.exists() and not dead.exists()
+
+
+def test_a_shard_that_the_hub_lacks_is_named_before_the_others_are_fetched(hub):
+    del hub.commits[COMMIT]["c.bin"]
+    with pytest.raises(ModelFileError, match=r"incomplete on the hub: it lacks c\.bin"):
+        open_checkpoint("owner/model")
+    assert "a.bin" not in hub.downloads()

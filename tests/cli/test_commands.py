@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import shlex
 import signal
 import socket
 from contextlib import nullcontext
@@ -15,8 +16,9 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 import pyengine
-from pyengine.cli import COMMANDS, loading, terminal
+from pyengine.cli import parsing, terminal
 from pyengine.cli.chat import Chat
+from pyengine.cli.commands import COMMANDS
 
 SHORT = ["--threads", 1, "--seed", 1, "--max-tokens", 12]
 TEXT = "The sky is blue because the air scatters light.\nSunsets are red.\n" * 3
@@ -90,11 +92,20 @@ def test_tool_calls_and_logprobs_are_shown(command):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help(command, name):
+def test_help_starts_with_an_example_and_fits_a_screen(command, name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     status, out, _ = command(name, "--help")
-    assert status == 0 and out.startswith(f"usage: pyengine {name}")
-    if name in ("run", "chat", "serve"):
-        assert all(f"--{option.replace('_', '-')}" in out for option in pyengine.OPTIONS)
+    assert status == 0 and out.startswith(f"Example: pyengine {name}")
+    assert len(out.splitlines()) < 24
+    assert all(flag in out for flag in COMMANDS[name].common_flags.split())
+    for example in COMMANDS[name].examples:
+        parsing.parse(shlex.split(example.partition("<")[0]))
+
+
+@pytest.mark.parametrize("name", ["run", "chat"])
+def test_help_all_has_every_option(command, name):
+    out = command(name, "--help-all")[1]
+    assert all(f"--{option.replace('_', '-')}" in out for option in pyengine.OPTIONS)
 
 
 def test_info(command, folder):
@@ -153,17 +164,6 @@ def test_each_window_of_perplexity_starts_with_bos_if_the_model_wants_it(command
     assert figures(out)["perplexity"] == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)))
 
 
-def test_the_default_model_is_converted_once(command, folder, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYENGINE_MODEL")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(loading, "DEFAULT_MODEL", str(folder))
-    first = command("run", "-q", *SHORT, "hi")
-    [kept] = (tmp_path / "pyengine").iterdir()
-    assert str(kept) in first[2] and "Q8_0" in pyengine.inspect(kept).tensor_types
-    monkeypatch.setattr(pyengine, "convert", lambda *_, **__: pytest.fail("converted again"))
-    assert command("run", "-q", *SHORT, "hi") == (0, first[1], "")
-
-
 @pytest.fixture(scope="module")
 def mistakes(folder, tmp_path_factory):
     files = tmp_path_factory.mktemp("mistakes")
@@ -173,6 +173,7 @@ def mistakes(folder, tmp_path_factory):
     (files / "latin.txt").write_bytes(b"caf\xe9 au lait")
     (files / "huge.txt").write_text("a" * (2**22 + 1))
     (files / "empty.txt").touch()
+    (files / "wide.txt").write_text("plain words", "utf-16-le")
     return files
 
 
@@ -212,13 +213,17 @@ def mistakes(folder, tmp_path_factory):
         ("convert whole.gguf Q4_K_M", 1, "--quantize Q4_K_M"),
         ("perplexity page.gguf --context-length 4 --window 9", 1, "--window is 9"),
         ("serve --port 0 --stop=", 1, "stop must be"),
-        ('serve --port 0 --schema {"name":1}', 1, "'name'"),
+        ('serve --port 0 --schema {"type":"nothing"}', 1, "nothing"),
         ('serve --port 0 --tools [{"name":1}]', 1, "tool"),
         ("rnu", 2, "rnu"),
         ("", 2, "COMMAND"),
         ("bench --prompt-tokens 300000", 1, "context"),
         ("perplexity missing.txt", 1, "missing.txt"),
         ("perplexity latin.txt", 1, "latin.txt is not UTF-8.*save it as"),
+        ("perplexity wide.txt", 1, "wide.txt has NUL.*UTF-16"),
+        ("run --schema @wide.txt hi", 2, "UTF-16"),
+        ("pull whole.gguf", 1, "takes a hub id"),
+        ("rm ./whole.gguf", 1, "Only cached models"),
         ("perplexity huge.txt", 1, "limit"),
         ("perplexity empty.txt", 1, "too short"),
         ("serve --port 70000", 1, "port"),
@@ -226,6 +231,7 @@ def mistakes(folder, tmp_path_factory):
 )
 def test_a_mistake_is_one_line(command, mistakes, monkeypatch, line, status, cause):
     monkeypatch.chdir(mistakes)
+    monkeypatch.setattr("pyengine.server.app.serve", lambda *_: pytest.fail("it began to serve"))
     result = command(*line.split())
     assert result[0] == status
     assert re.fullmatch(f"pyengine: .*{cause}.*\n", result[2])

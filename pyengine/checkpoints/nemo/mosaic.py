@@ -88,4 +88,5 @@ def assemble(dtype: str, shape: tuple[int, ...], pieces: Pieces) -> NDArray[Any]
     for corner, piece in pieces.items():
         place = (slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))
         whole[tuple(place)] = piece.items()
+        piece.verify()
     return whole

@@ -124,7 +124,13 @@ def cropped(chunk: Tensor, room: list[int]) -> Tensor:
     shape = tuple(map(min, chunk.shape, room))
     if shape == chunk.shape:
         return chunk
-    return Tensor(chunk.name, chunk.dtype, shape, lambda: chunk.items()[tuple(map(slice, shape))])
+    return Tensor(
+        chunk.name,
+        chunk.dtype,
+        shape,
+        lambda: chunk.items()[tuple(map(slice, shape))],
+        verify=chunk.verify,
+    )
 
 
 def read_torch_dist(source: str, members: Mapping[str, Region]) -> dict[str, Tensor]:
