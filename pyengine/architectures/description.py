@@ -86,10 +86,11 @@ def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     corrections = _corrections(architecture, overrides)
     stated = _prefixed(architecture, corrections)
     metadata = _without_nulls(checkpoint.metadata | stated)
-    # Stated outright, so that a converted file does not depend on another program's default.
-    if base := families.find(architecture).defaults.get(rope.BASE):
-        metadata.setdefault(f"{architecture}.{rope.BASE}", base)
     removed = checkpoint.metadata.keys() - metadata.keys()
+    # Stated outright, so that a converted file does not depend on another program's default.
+    settings = Settings(metadata, f"{architecture}.", defaults=families.find(architecture).defaults)
+    if base := settings.get(rope.BASE):
+        metadata.setdefault(f"{architecture}.{rope.BASE}", base)
     return Network(
         architecture,
         metadata,

@@ -31,8 +31,11 @@ def as_hub(network: Network) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A config.json, and the merged tensors under transformers' names."""
     network = _standalone(network)
     model_type, config = _hub_config(network)
+    weights = with_experts_apart(_weights(network))
+    if model_type.fused_experts:
+        weights = with_experts_stacked(weights, fused=True)
     tensors = {}
-    for name, tensor in with_experts_apart(_weights(network)).items():
+    for name, tensor in weights.items():
         if (hub_name := model_type.hub_name(name)) == name:
             raise UnsupportedModelError(f"transformers has no place for {name}. Save a GGUF.")
         if not network.hub_order and (order := network.gguf_order(name)):

@@ -83,6 +83,8 @@ class ModelType:
     """Another name that a config may use, then the key that it stands in for."""
     unread: Collection[str] = ()
     """Keys that its configs may state, but that transformers passes over."""
+    fused_experts: bool = False
+    """transformers cannot load its experts one by one."""
     root: str = "model"
     blocks: str = "layers"
 

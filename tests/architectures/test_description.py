@@ -79,7 +79,6 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (gguf_checkpoint, "llama", {"general.architecture": "__init__"}, "'__init__'.*llama"),
         (gguf_checkpoint, "llama", {"llama.rope.scaling.type": "ntk"}, "'ntk'.*linear, yarn"),
         (gguf_checkpoint, "llama", {"llama.attention.causal": False}, "attention.causal"),
-        (gguf_checkpoint, "llama", {"llama.expert_count": 8}, "expert_count"),
         (gguf_checkpoint, "qwen3", {"prism.hadamard.version": 1}, "prism.hadamard"),
         (hub_checkpoint, "qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (hub_checkpoint, "qwen3", {"rope_scaling": YARN | {"truncate": None}}, "truncate"),
@@ -96,7 +95,6 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (hub_checkpoint, "gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
         (hub_checkpoint, "gemma2", {"layer_types": ["chunked"] * 2}, "'chunked'.*sliding"),
         (hub_checkpoint, "gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
-        (hub_checkpoint, "gemma4", {"enable_moe_block": True}, "enable_moe_block"),
     ],
 )
 def test_what_is_not_built_is_refused_by_name(opened, family, keys, message, tmp_path):

@@ -159,6 +159,7 @@ def rewritten(family, folder, change_weights, change_config=dict):
         ("gemma3", "gemma3", "language_model.model."),
         ("gemma4", "gemma4", "model.language_model."),
         ("qwen35", "qwen3_5", "model.language_model."),
+        ("qwen35moe", "qwen3_5_moe", "model.language_model."),
         ("mistral3", "mistral3", "language_model.model."),
     ],
 )
@@ -193,21 +194,6 @@ def test_a_tied_model_that_saved_only_its_head(tmp_path):
         return {"lm_head.weight": weights.pop("model.embed_tokens.weight")} | weights
 
     assert_close(rewritten("qwen3", tmp_path, head_only), reference("qwen3"))
-
-
-def test_experts_that_the_hub_holds_fused(tmp_path):
-    def fuse(weights):
-        for mlp in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
-            gate, up, down = (
-                np.stack([weights.pop(f"{mlp}.{i}.{role}_proj.weight") for i in range(6)])
-                for role in ("gate", "up", "down")
-            )
-            weights |= {f"{mlp}.gate_up_proj": np.hstack([gate, up]), f"{mlp}.down_proj": down}
-        return weights
-
-    assert_close(rewritten("qwen3moe", tmp_path, fuse), reference("qwen3moe"))
-    converted = network_of(write_gguf(network_of(tmp_path), tmp_path / "model.gguf"))
-    assert_close(sample(logits_of(converted)), reference("qwen3moe"))
 
 
 def test_gemma4_as_transformers_saves_it_with_keys_that_shared_layers_never_use(tmp_path):

@@ -75,7 +75,7 @@ def dimensions(width, inner, heads, key_heads, head_size, **rest):
     } | rest
 
 
-# One layer of each kind, with the tiny vocabulary. Qwen3-30B-A3B keeps 12 of its 128 experts.
+# One layer of each kind, with the tiny vocabulary. Mixtures keep only 12 experts.
 PUBLISHED = {
     "llama": dimensions(2048, 8192, 32, 8, 64, rope_scaling=LLAMA3 | {ORIGINAL: 512}),
     "mistral3": dimensions(3072, 9216, 32, 8, 128),
@@ -87,6 +87,10 @@ PUBLISHED = {
     "qwen35": dimensions(1024, 3584, 8, 2, 256, num_hidden_layers=2, full_attention_interval=2)
     | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 128)
     | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 16),
+    "qwen35moe": dimensions(2048, None, 16, 2, 256, num_experts=12, num_experts_per_tok=8)
+    | dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 512)
+    | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 128)
+    | {"num_hidden_layers": 2, "linear_num_key_heads": 16, "linear_num_value_heads": 32},
     "olmo2": dimensions(2048, 8192, 16, 16, None),
     "gpt2": {"n_embd": 768, "n_head": 12, "n_layer": 1},
     "gemma2": dimensions(2304, 9216, 8, 4, 256, query_pre_attn_scalar=256),

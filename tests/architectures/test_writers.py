@@ -120,6 +120,9 @@ def test_ollamas_qwen35(interval, tmp_path, caplog):
             | {"rope.scaling_beta": 0.1, "spatial_merge_size": 2, "image_token_index": 10},
             [],
         ),
+        ("llama-mixtral", {}, [("_up_", "_swap_"), ("_down_", "_up_"), ("_swap_", "_down_")]),
+        ("gemma4-experts", {}, [("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")]),
+        ("qwen35moe", {"feed_forward_length": 0}, []),
         ("qwen2", {"rope.scaling.type": "", "rope.scaling.factor": 0.0}, []),
     ],
 )

@@ -49,6 +49,20 @@ FAMILIES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 6,
     },
+    "qwen35moe": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "intermediate_size": None,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 96,
+    },
     "olmo2": {"model_type": "olmo2", "head_dim": None, "num_key_value_heads": 4},
     "gpt2": dict.fromkeys(COMMON.keys() - {"vocab_size", "bos_token_id", "eos_token_id"})
     | {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
@@ -98,8 +112,9 @@ FAMILIES = {
     "nemotron": {"model_type": "nemotron", "head_dim": None},
 }
 TIED = ("gpt2", "gemma2", "gemma3", "gemma4", "smollm3", "lfm2")
+FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 LAYER_NORMED = ("stablelm", "nemotron")
-OFFSET_GAINS = ("gemma2", "gemma3", "qwen35", "nemotron")
+OFFSET_GAINS = ("gemma2", "gemma3", "qwen35", "qwen35moe", "nemotron")
 
 
 def tiny_model(family, folder, *, seed=0, **changes):
@@ -197,7 +212,11 @@ def hub_shapes(family, config):
             layer["per_layer_projection"] = (width, extra)
             layer["post_per_layer_input_norm"] = (width,)
         for name, shape in layer.items():
-            suffix = "" if name.endswith(("bias", "A_log", "scalar")) else ".weight"
+            suffix = (
+                ""
+                if name.endswith(("bias", "A_log", "scalar", "scale", *FUSED_EXPERTS))
+                else ".weight"
+            )
             shapes[f"model.layers.{i}.{name}{suffix}"] = shape
     if family in LAYER_NORMED:
         gains = [name for name in shapes if name.endswith("norm.weight")]
@@ -223,7 +242,7 @@ def _mixer(family, config, i):
     if family == "lfm2" and config["layer_types"][i] == "conv":
         shapes = {"in_proj": (3 * width, width), "conv": (width, 1, 3), "out_proj": (width, width)}
         return _within("conv", shapes, biased=shapes if config.get("conv_bias") else ())
-    if family == "qwen35" and (i + 1) % config.get("full_attention_interval", 4):
+    if family.startswith("qwen35") and (i + 1) % config.get("full_attention_interval", 4):
         heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
         channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
         rows = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
@@ -244,12 +263,12 @@ def _attention(family, config, i):
     output = {"out_proj" if family == "lfm2" else "o_proj": (width, queries)}
     if family == "phi3":
         return _within("self_attn", output | {"qkv_proj": (queries + 2 * keys, width)})
-    shapes = {"q_proj": (queries * (2 if family == "qwen35" else 1), width)}
+    shapes = {"q_proj": (queries * (2 if family.startswith("qwen35") else 1), width)}
     shapes |= {"k_proj": (keys, width), "v_proj": (keys, width)}
     biased = [*shapes] if family == "qwen2" or config.get("use_qkv_bias") else []
     if config.get("attention_bias"):
         biased = [*shapes, *output]
-    if family in ("qwen3", "qwen3moe", "qwen35", "gemma3", "gemma4"):
+    if family in ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma4"):
         shapes |= {"q_norm": (size,), "k_norm": (size,)}
     elif family == "lfm2":
         shapes |= {"q_layernorm": (size,), "k_layernorm": (size,)}
@@ -263,7 +282,8 @@ def _attention(family, config, i):
 
 
 def _feed_forward(family, config, i):
-    width, inner = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
+    inner = config.get("intermediate_size")
 
     def gated(size, names=("gate_proj", "up_proj", "down_proj")):
         return dict(zip(names, [(size, width), (size, width), (width, size)], strict=True))
@@ -272,16 +292,43 @@ def _feed_forward(family, config, i):
         return _within("feed_forward", gated(inner, ("w1", "w3", "w2")))
     if family == "phi3":
         return {"mlp.gate_up_proj": (2 * inner, width), "mlp.down_proj": (width, inner)}
-    if family == "qwen3moe" and i not in config.get("mlp_only_layers", []):
-        shapes = {"mlp.gate": (config["num_experts"], width)}
-        for expert in range(config["num_experts"]):
-            shapes |= _within(f"mlp.experts.{expert}", gated(config["moe_intermediate_size"]))
-        return shapes
+    if config["model_type"] == "mixtral":
+        expert = gated(inner, ("w1", "w3", "w2"))
+        return _within("block_sparse_moe", _routed(config["num_local_experts"], width, expert))
+    if family.endswith("moe") and i not in config.get("mlp_only_layers", []):
+        shapes = _routed(config["num_experts"], width, gated(config["moe_intermediate_size"]))
+        if shared := config.get("shared_expert_intermediate_size"):
+            shapes |= _within("shared_expert", gated(shared)) | {"shared_expert_gate": (1, width)}
+        return _within("mlp", shapes)
     doubled = config.get("use_double_wide_mlp") and _shares_keys(config, i)
     shapes = gated(2 * inner if doubled else inner)
     if family == "nemotron":
         del shapes["gate_proj"]
-    return _within("mlp", shapes, biased=shapes if config.get("mlp_bias") else ())
+    shapes = _within("mlp", shapes, biased=shapes if config.get("mlp_bias") else ())
+    return shapes | (_gemma4_experts(config) if config.get("enable_moe_block") else {})
+
+
+def _routed(count, width, expert):
+    shapes = {"gate": (count, width)}
+    for index in range(count):
+        shapes |= _within(f"experts.{index}", expert)
+    return shapes
+
+
+def _gemma4_experts(config):
+    width = config["hidden_size"]
+    count = config["num_experts"]
+    inner = config["moe_intermediate_size"]
+    return {
+        "router.proj": (count, width),
+        "router.scale": (width,),
+        "router.per_expert_scale": (count,),
+        "experts.gate_up_proj": (count, 2 * inner, width),
+        "experts.down_proj": (count, width, inner),
+        "pre_feedforward_layernorm_2": (width,),
+        "post_feedforward_layernorm_1": (width,),
+        "post_feedforward_layernorm_2": (width,),
+    }
 
 
 def _within(module, shapes, biased=()):

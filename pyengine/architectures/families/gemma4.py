@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3 with an embedding for each block, and last blocks that borrow their KV caches.
 
-Blocks without a window have larger heads than the others.
+Blocks without a window have larger heads than the others. The 26B model has experts beside its
+feed-forward networks.
 """
 
 from dataclasses import replace
@@ -10,8 +11,8 @@ import numpy as np
 from pyengine.architectures.decoder import decoder
 from pyengine.architectures.families import gemma2, gemma3
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
-from pyengine.architectures.layers.attention import attend, write_kv
+from pyengine.architectures.layers import experts, feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.layers.attention import attend, project, write_kv
 from pyengine.architectures.layers.embeddings import vocabulary_size
 from pyengine.architectures.layers.feed_forward import activate, gated_feed_forward
 from pyengine.architectures.layers.heads import (
@@ -36,6 +37,11 @@ BORROWING = "attention.shared_kv_layers"
 INPUT_WIDTH = "embedding_length_per_layer_input"
 OUTPUT_SCALE = "layer_output_scale.weight"
 PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
+EXPERT_KEYS = {
+    "num_experts": experts.COUNT,
+    "top_k_experts": experts.CHOSEN,
+    "moe_intermediate_size": experts.WIDTH,
+}
 
 
 def embed(model: Scope) -> Value:
@@ -47,12 +53,24 @@ def block(x: Value, scope: Scope) -> Value:
     branch = sharing_attention(rms_norm(x, scope, "attn_norm"), scope)
     x = x + rms_norm(branch, scope, "post_attention_norm")
     branch = gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
+    if scope.settings.count(experts.COUNT, 0):
+        branch = rms_norm(branch, scope, "post_ffw_norm_1") + routed_experts(x, scope)
     x = x + rms_norm(branch, scope, "post_ffw_norm")
     if inputs := scope.shared(block_inputs):
         own = inputs[scope.index]
         gate = activate(scope.linear(x, "inp_gate", own.width), scope)
         x = x + rms_norm(scope.linear(gate * own, "proj", x.width), scope, "post_norm")
     return x * float(scope.floats(OUTPUT_SCALE, 1)[0]) if scope.has(OUTPUT_SCALE) else x
+
+
+def routed_experts(x: Value, scope: Scope) -> Value:
+    """The router has a norm of its own, and a learned factor for each expert."""
+    gain = scope.floats("ffn_gate_inp.scale", x.width) * np.float32(x.width**-0.5)
+    normed = ops.rms_norm(x, gain, scope.settings.number(norms.RMS_EPS))
+    scales = scope.floats("ffn_down_exps.scale", scope.settings.count(experts.COUNT))
+    routing = experts.route(normed, scope, scales)
+    mixed = experts.mixture(rms_norm(x, scope, "pre_ffw_norm_2"), scope, routing)
+    return rms_norm(mixed, scope, "post_ffw_norm_2")
 
 
 def block_inputs(model: Scope) -> list[Value]:
@@ -72,10 +90,14 @@ def sharing_attention(x: Value, scope: Scope) -> Value:
     """A block that has no KV cache takes the latest one of its kind, with a window or without."""
     caches = scope.shared(latest_caches)
     slides = windows.slides(scope)
-    queries = scope.linear(x, "attn_q", query_heads(scope) * head_size(scope))
     if scope.index < scope.shared(own_cache_count):
-        caches[slides] = own_cache(x, scope)
+        queries, keys, values = project_own(x, scope)
+        no_gain = np.ones(head_size(scope), np.float32)
+        values = ops.rms_norm(values, no_gain, scope.settings.number(norms.RMS_EPS))
+        keys = rope.rotate(head_rms_norm(keys, scope, "attn_k_norm"), scope)
+        caches[slides] = write_kv(keys, values, scope)
     else:
+        queries = project_queries(x, scope)
         scope.skip("attn_k", "attn_v")
     require(slides in caches, f"layer {scope.index} has no cache to borrow")
     queries = rope.rotate(head_rms_norm(queries, scope, "attn_q_norm"), scope)
@@ -83,14 +105,19 @@ def sharing_attention(x: Value, scope: Scope) -> Value:
     return scope.linear(mixed, "attn_output", x.width)
 
 
-def own_cache(x: Value, scope: Scope) -> ops.KeyValues:
-    """Values are normalized. A full block with no projection for them takes that of its keys."""
-    keys = values = scope.linear(x, "attn_k", key_heads(scope) * head_size(scope))
-    if windows.slides(scope) or scope.has("attn_v.weight"):
-        values = scope.linear(x, "attn_v", keys.width)
-    no_gain = np.ones(head_size(scope), np.float32)
-    values = ops.rms_norm(values, no_gain, scope.settings.number(norms.RMS_EPS))
-    return write_kv(rope.rotate(head_rms_norm(keys, scope, "attn_k_norm"), scope), values, scope)
+def project_own(x: Value, scope: Scope) -> list[Value]:
+    """Queries, keys and values. A full block with no matrix for values takes its keys for them."""
+    if windows.slides(scope) or scope.has("attn_v.weight") or scope.has("attn_qkv.weight"):
+        return project(x, scope, query_heads(scope))
+    queries = project_queries(x, scope)
+    keys = scope.linear(x, "attn_k", key_heads(scope) * head_size(scope))
+    return [queries, keys, keys]
+
+
+def project_queries(x: Value, scope: Scope) -> Value:
+    if scope.has("attn_qkv.weight"):
+        return project(x, scope, query_heads(scope))[0]
+    return scope.linear(x, "attn_q", query_heads(scope) * head_size(scope))
 
 
 def latest_caches(model: Scope) -> dict[bool, ops.KeyValues]:
@@ -164,6 +191,17 @@ def to_hub(model: Scope) -> Keys:
     }
 
 
+def experts_to_gguf(config: Settings) -> Keys:
+    if not config.flag("enable_moe_block", False):
+        return {}
+    return {key: config.count(hub_key) for hub_key, key in EXPERT_KEYS.items()}
+
+
+def experts_to_hub(model: Scope) -> Keys:
+    stated = {hub_key: model.settings.get(key) for hub_key, key in EXPERT_KEYS.items()}
+    return stated | {"enable_moe_block": bool(stated["num_experts"])}
+
+
 def promised(config: Settings) -> list[str]:
     return [OUTPUT_SCALE] if keys_are_values(config) else [OUTPUT_SCALE, "attn_v.weight"]
 
@@ -183,7 +221,19 @@ OWN = Translation(
     to_gguf=to_gguf,
     to_hub=to_hub,
     promised=promised,
-    refused={"enable_moe_block": [False]},
+)
+EXPERTS = Translation(
+    block_names={
+        **experts.names("experts").block_names,
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    },
+    to_gguf=experts_to_gguf,
+    to_hub=experts_to_hub,
 )
 GEMMA4 = ModelType(
     "gemma4_text",
@@ -192,8 +242,11 @@ GEMMA4 = ModelType(
         hub_rope.translation(by_layer=True, head_size=full_block_head_size),
         windows.translation(windows.every(gemma3.PERIOD)),
         OWN,
+        EXPERTS,
     ],
     wrapper="gemma4",
+    fused_experts=True,
+    synonyms={"expert_intermediate_size": "moe_intermediate_size"},
     spellings=gemma2.SPELLINGS,
     unread={hub_rope.ORIGINAL, "query_pre_attn_scalar", "sliding_window_pattern"},
     defaults=gemma3.DEFAULTS

@@ -1,8 +1,8 @@
-"""Llama and Mistral: the plain decoder, from which most other families differ in a few things."""
+"""Llama, Mistral and Mixtral: the plain decoder, from which other families differ a little."""
 
 from pyengine.architectures.decoder import DECODER, DENSE, decoder
-from pyengine.architectures.family import Family, Forward
-from pyengine.architectures.layers import feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.family import Family
+from pyengine.architectures.layers import experts, feed_forward, hub_rope, norms, rope, windows
 from pyengine.architectures.layers.attention import attention
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.heads import full_head_size
@@ -15,12 +15,10 @@ from pyengine.native.graph import Value
 
 def block(x: Value, scope: Scope) -> Value:
     x = x + attention(rms_norm(x, scope, "attn_norm"), scope, rotate=rope.rotate_adjacent)
-    return x + gated_feed_forward(rms_norm(x, scope, "ffn_norm"), scope)
-
-
-def forward(model: Scope) -> Forward:
-    model.settings.refuse({"expert_count": [0]})  # Mixtral goes by this name too
-    return decoder(block)(model)
+    normed = rms_norm(x, scope, "ffn_norm")
+    if scope.settings.count(experts.COUNT, 0):
+        return x + experts.mixture(normed, scope, experts.route(normed, scope), feed_forward.WIDTH)
+    return x + gated_feed_forward(normed, scope)
 
 
 def require_whole_rope(model: Scope) -> Keys:
@@ -48,4 +46,33 @@ MISTRAL = ModelType(
     defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
-FAMILY = Family(forward, [LLAMA, MISTRAL], defaults={rope.BASE: 10000.0})
+MIXTRAL_EXPERTS = Translation(
+    counts={"num_local_experts": experts.COUNT, "num_experts_per_tok": experts.CHOSEN},
+    block_names={
+        **experts.TRANSLATION.block_names,
+        **experts.names("block_sparse_moe.experts").block_names,
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.0.w1": "ffn_gate.0",
+        "block_sparse_moe.experts.0.w3": "ffn_up.0",
+        "block_sparse_moe.experts.0.w2": "ffn_down.0",
+    },
+)
+MIXTRAL = ModelType(
+    "mixtral",
+    [*MISTRAL.translations, MIXTRAL_EXPERTS],
+    synonyms={"num_experts": "num_local_experts"},
+    unread={"layer_types"},
+    defaults={
+        "max_position_embeddings": 131072,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    },
+)
+FAMILY = Family(
+    decoder(block),
+    [LLAMA, MISTRAL, MIXTRAL],
+    defaults={rope.BASE: lambda settings: 1e6 if settings.get(experts.COUNT) else 10000.0},
+)

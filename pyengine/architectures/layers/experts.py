@@ -5,33 +5,36 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pyengine.architectures.layers.feed_forward import activate
+from pyengine.architectures.layers.feed_forward import activate, gated_feed_forward
 from pyengine.architectures.scope import Scope
+from pyengine.architectures.tensors import computed
 from pyengine.architectures.translation import Translation
 from pyengine.checkpoints import Tensor
 from pyengine.native import ops
-from pyengine.native.graph import Value
+from pyengine.native.graph import Floats, Value
 
 MAX_EXPERTS = 1024
 COUNT = "expert_count"
 CHOSEN = "expert_used_count"
 WIDTH = "expert_feed_forward_length"
+SHARED_WIDTH = "expert_shared_feed_forward_length"
 RENORMALIZE = "expert_weights_norm"
-ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_[a-z]+)\.(\d+)\.weight")
+ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_)([a-z]+)\.(\d+)\.weight")
 ALL_EXPERTS = re.compile(r"(blk\.\d+\.ffn_)(\w+)_exps\.weight")
 
 
-def route(x: Value, scope: Scope) -> ops.Routing:
+def route(x: Value, scope: Scope, scales: Floats | None = None) -> ops.Routing:
+    """Choose experts by the softmax of their scores. `scales` holds a factor for each expert."""
     settings = scope.settings
     count = settings.count(COUNT, most=MAX_EXPERTS)
     scores = scope.linear(x, "ffn_gate_inp", count)
     chosen = settings.count(CHOSEN, most=count)
-    return ops.route(scores, chosen, renormalize=settings.flag(RENORMALIZE, True))
+    return ops.route(scores, chosen, renormalize=settings.flag(RENORMALIZE, True), scales=scales)
 
 
-def mixture(x: Value, scope: Scope, routing: ops.Routing) -> Value:
+def mixture(x: Value, scope: Scope, routing: ops.Routing, width_key: str = WIDTH) -> Value:
     """The weighted sum of the chosen experts, each a gated feed-forward network."""
-    width = scope.count(WIDTH)
+    width = scope.count(width_key)
 
     def linear(inputs: Value, role: str, rows: int, columns: int) -> Value:
         matrices = _matrices(scope, role, routing.experts, rows, columns)
@@ -40,6 +43,12 @@ def mixture(x: Value, scope: Scope, routing: ops.Routing) -> Value:
     gate = linear(x, "gate", width, x.width)
     up = linear(x, "up", width, x.width)
     return ops.mix(linear(activate(gate, scope) * up, "down", x.width, width), routing)
+
+
+def shared_expert(x: Value, scope: Scope) -> Value:
+    """An expert that is always chosen, with a weight that a gate of its own sets."""
+    weight = ops.activate(scope.linear(x, "ffn_gate_inp_shexp", 1), "sigmoid")
+    return gated_feed_forward(x, scope, SHARED_WIDTH, "_shexp") * weight
 
 
 def _matrices(scope: Scope, role: str, count: int, rows: int, columns: int) -> list[Tensor]:
@@ -71,6 +80,15 @@ TRANSLATION = Translation(
     counts={"num_experts": COUNT, "num_experts_per_tok": CHOSEN, "moe_intermediate_size": WIDTH},
     block_names={"mlp.gate": "ffn_gate_inp", **names("mlp.experts").block_names},
 )
+SHARED_EXPERT = Translation(
+    counts={"shared_expert_intermediate_size": SHARED_WIDTH},
+    block_names={
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_expert.up_proj": "ffn_up_shexp",
+        "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    },
+)
 
 
 def with_experts_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -89,19 +107,27 @@ def with_experts_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-def with_experts_stacked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_experts_stacked(
+    tensors: Mapping[str, Tensor], *, fused: bool = False
+) -> dict[str, Tensor]:
+    """Stack the experts' matrices. With `fused`, each one's gate and up lie in one stack."""
     result: dict[str, Tensor] = {}
-    stacks: dict[str, dict[int, Tensor]] = {}
+    stacks: dict[str, dict[tuple[int, str], Tensor]] = {}
     for name, tensor in tensors.items():
         if match := ONE_EXPERT.fullmatch(name):
-            name = f"{match[1]}_exps.weight"
-            stacks.setdefault(name, {})[int(match[2])] = tensor
+            block, role, expert = match.groups()
+            name = f"{block}{'gate_up' if fused and role != 'down' else role}_exps.weight"
+            stacks.setdefault(name, {})[int(expert), role] = tensor
         result[name] = tensor  # a stack takes the place of its first expert
-    for name, experts in stacks.items():
-        result[name] = _stacked(name, [experts[i] for i in sorted(experts)])
+    for name, parts in stacks.items():
+        count = len({expert for expert, _ in parts})
+        result[name] = _stacked(name, count, [parts[place] for place in sorted(parts)])
     return result
 
 
-def _stacked(name: str, parts: Sequence[Tensor]) -> Tensor:
-    shape = (len(parts), *parts[0].shape)
+def _stacked(name: str, count: int, parts: Sequence[Tensor]) -> Tensor:
+    rows, columns = parts[0].shape
+    shape = (count, len(parts) // count * rows, columns)
+    if len({part.dtype for part in parts}) > 1:
+        return computed(name, shape, lambda: np.stack([part.floats() for part in parts]))
     return Tensor(name, parts[0].dtype, shape, lambda: np.stack([part.data for part in parts]))
