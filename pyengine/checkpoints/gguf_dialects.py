@@ -41,6 +41,14 @@ OLLAMA_UNSTATED = {
 TOKENS = "tokenizer.ggml.tokens"
 PRE_TOKENIZER = "tokenizer.ggml.pre"
 LLAMA3_END_OF_TURN = 128009
+# Ollama keeps a model's template outside its file.
+GEMMA3_TEMPLATE = (
+    "{% for m in messages if m.role in ('user', 'assistant') %}"
+    "<start_of_turn>{{ 'user' if m.role == 'user' else 'model' }}\n"
+    "{{ m.content | trim }}<end_of_turn>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
 
 
 class Draft:
@@ -62,7 +70,7 @@ class Draft:
     def number(self, key: str) -> float:
         """0 for a key that is absent or holds something else."""
         value = self.keys.get(key)
-        return value if isinstance(value, int | float) else 0
+        return value if isinstance(value, int | float) and abs(value) < 1e30 else 0
 
     def says(self, key: str, *values: object) -> bool:
         value = self.keys.get(key, self.other_keys.get(key))
@@ -74,6 +82,15 @@ class Draft:
     def rename(self, name: str, new_name: str) -> None:
         if name in self.tensors and new_name not in self.tensors:
             self.tensors[new_name] = self.tensors.pop(name).renamed(new_name)
+
+    def split(self, name: str, upper: str, lower: str, lower_rows: int) -> None:
+        """Replace a block's matrix by views of its upper and lower rows, under these names."""
+        if len(self.shape(name)) != 2:
+            return
+        whole = self.tensors.pop(name)
+        block = name.rsplit(".", 2)[0]
+        for role, rows in (upper, whole[:-lower_rows]), (lower, whole[-lower_rows:]):
+            self.tensors[f"{block}.{role}.weight"] = rows.renamed(f"{block}.{role}.weight")
 
 
 def restate_gguf(checkpoint: Checkpoint) -> Checkpoint:
@@ -94,6 +111,10 @@ def _from_llama_cpp(draft: Draft) -> None:
             del draft.tensors[name]
         elif name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:
             draft.tensors[name] = tensor.reshaped(1, tensor.size)
+        elif name.endswith(".attn_qkv_gate.weight"):  # two of Qwen3.5's matrices, joined
+            draft.split(name, "attn_qkv", "attn_gate", int(draft.number("ssm.inner_size")))
+        elif name.endswith(".ssm_beta_alpha.weight"):
+            draft.split(name, "ssm_beta", "ssm_alpha", int(draft.number("ssm.time_step_rank")))
     if draft.says("rope.scaling.type", "yarn") and draft.number("rope.scaling.factor") > 1:
         _yarn_magnitude(draft)
 
@@ -153,6 +174,7 @@ def _ollama_gemma3(draft: Draft) -> None:
     if is_large and "rope.scaling.type" not in keys:
         keys["rope.scaling.type"] = "linear"
         keys.setdefault("rope.scaling.factor", 8.0)
+    draft.other_keys.setdefault("tokenizer.chat_template", GEMMA3_TEMPLATE)
     # The vocabulary may end in a token for pictures, which has no embedding.
     rows = next(iter(draft.shape("token_embd.weight")), 0)
     for key in (TOKENS, "tokenizer.ggml.scores", "tokenizer.ggml.token_type"):

@@ -58,7 +58,7 @@ def kept_type(tensor: Tensor) -> str:
 
 
 def name_of(network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint) -> str:
-    """Only its name tells a reader that a Phi-3's added tokens swallow the space after them."""
+    """Only its name tells llama.cpp that a Phi-3's added tokens swallow the space after them."""
     swallows = network.architecture == "phi3" and tokenizer.vocabulary.strips_right
     is_named = re.search("phi-?3", checkpoint.name.lower())
     return f"{checkpoint.name} (Phi-3)" if swallows and not is_named else checkpoint.name

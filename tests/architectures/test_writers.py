@@ -161,6 +161,35 @@ def test_vllms_attn_factor_is_not_taken_for_the_magnitude(tmp_path, caplog):
     assert_same_model(rewritten(converted(folder), keys), folder, caplog)
 
 
+def test_llama_cpp_joins_qwen35s_matrices_that_share_their_input(tmp_path, caplog):
+    folder = tiny_model("qwen35", tmp_path)
+    file = converted(folder)
+    joins = {
+        "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+        "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    }
+    for block in range(3):
+        for joined, parts in joins.items():
+            rows = np.vstack([file.tensors.pop(f"blk.{block}.{p}.weight").floats() for p in parts])
+            file.tensors[f"blk.{block}.{joined}.weight"] = Tensor.from_array(joined, rows)
+    assert_same_model(file, folder, caplog)
+
+
+def test_llama_cpp_holds_a_shared_experts_gate_as_a_vector(tmp_path, caplog):
+    folder = tiny_model("qwen35moe", tmp_path)
+    file = converted(folder)
+    gates = {name: each.reshaped(64) for name, each in file.tensors.items() if "inp_shexp" in name}
+    assert_same_model(rewritten(file, {}, tensors=gates), folder, caplog)
+
+
+def test_ollamas_gemma3_gets_the_template_that_its_file_lacks(tmp_path):
+    file = rewritten(converted(tiny_model("gemma3", tmp_path)), {EPS: None})
+    del file.metadata["tokenizer.chat_template"]
+    with pyengine.load(file, threads=1) as model:
+        prompt = model.detokenize(model.render([{"role": "user", "content": "hi"}]))
+    assert prompt.endswith("<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n")
+
+
 def test_a_gguf_that_holds_ropes_frequencies(tmp_path, caplog):
     folder = tiny_model("llama", tmp_path)
     file = rewritten(converted(folder), {}, tensors={"blk.0.attn_rot_embd": ONES})
