@@ -73,27 +73,28 @@ def model(vocabulary: Vocabulary) -> Json:
 
 
 def frame(vocabulary: Vocabulary) -> Json | None:
-    """The post-processor that puts BOS and EOS around a text."""
-    wanted = {"bos": vocabulary.add_bos, "eos": vocabulary.add_eos}
-    ids = {role: token for role, token in vocabulary.roles.items() if wanted.get(role)}
-    if not ids:
+    """The post-processor that puts tokens such as BOS and EOS around a text."""
+    sides = {"bos": vocabulary.prefix, "eos": vocabulary.suffix}
+    special_tokens = {
+        side: {"id": side, "ids": ids, "tokens": [vocabulary.tokens[token] for token in ids]}
+        for side, ids in sides.items()
+        if ids
+    }
+    if not special_tokens:
         return None
 
     def framed(text: str) -> list[Json]:
         return [
             {"Sequence" if part == text else "SpecialToken": {"id": part, "type_id": 0}}
             for part in ("bos", text, "eos")
-            if part == text or part in ids
+            if part == text or part in special_tokens
         ]
 
     return {
         "type": "TemplateProcessing",
         "single": framed("A"),
         "pair": framed("A") + framed("B"),
-        "special_tokens": {
-            role: {"id": role, "ids": [token], "tokens": [vocabulary.tokens[token]]}
-            for role, token in ids.items()
-        },
+        "special_tokens": special_tokens,
     }
 
 

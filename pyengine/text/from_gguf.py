@@ -1,13 +1,16 @@
 """Reading a vocabulary from GGUF metadata."""
 
+import json
 import logging
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 from pyengine.errors import ModelFileError, UnsupportedModelError
-from pyengine.text.splitting import GEMMA4, PRE_TOKENIZERS, sentencepiece_splitting
+from pyengine.text.pre_tokenizers import GEMMA4, PRE_TOKENIZERS
+from pyengine.text.splitting import SPACE, Splitting, sentencepiece_splitting
 from pyengine.text.vocabulary import Kind, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,15 @@ ROLE_KEYS = {
     "sep": "seperator_token_id",  # as the format spells it
     "mask": "mask_token_id",
 }
+# Our own key: JSON of the fields of a `Vocabulary` that the standard keys would get wrong.
+EXTRAS_KEY = "tokenizer.pyengine.extras"
+EXTRA_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "prefix_ids": lambda ids: tuple(map(index, ids)),
+    "suffix_ids": lambda ids: tuple(map(index, ids)),
+    "strips_left": lambda ids: frozenset(map(index, ids)),
+    "strips_right": lambda ids: frozenset(map(index, ids)),
+    "roles": lambda roles: {role: index(roles[role]) for role in ROLE_KEYS if role in roles},
+}
 END_KEYS = ("eot_token_id", "eom_token_id")
 _FILL_IN_END_KEYS = ("fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
 
@@ -33,7 +45,8 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     for name in "tokens", "merges":
         if not _is_text(keys.get(name, [])):
             raise ValueError(f"its {name} are not text")
-    model, tokens = keys.get("model"), list(keys["tokens"])
+    model = keys.get("model")
+    tokens = list(keys["tokens"])
     if model not in _MODELS:
         raise UnsupportedModelError(
             f"the tokenizer model {model!r} is not supported; supported: {', '.join(_MODELS)}"
@@ -44,10 +57,11 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         "add_eos": bool(keys.get("add_eos_token")),
     }
     vocabulary = _MODELS[model](keys, fields)
-    name = str(metadata.get("general.name", "")).lower()
-    if model == "llama" and ("phi-3" in name or "phi3" in name):
-        return replace(vocabulary, strips_right=_phi3_stripping(vocabulary))
-    return vocabulary
+    if model == "llama" and _is_phi3(metadata, vocabulary):
+        vocabulary = replace(vocabulary, strips_right=_phi3_stripping(vocabulary))
+    extras = json.loads(metadata.get(EXTRAS_KEY, "{}"))
+    stated = {name: read(extras[name]) for name, read in EXTRA_FIELDS.items() if name in extras}
+    return replace(vocabulary, **stated) if stated else vocabulary
 
 
 def gguf_settings(metadata: Mapping[str, Any], size: int) -> dict[str, Any]:
@@ -71,12 +85,12 @@ def _is_text(array: object) -> bool:
     return isinstance(array, Sequence) and isinstance(next(iter(array), ""), str)
 
 
-def _byte_level(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+def _merged(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
     name = keys.get("pre") or "default"
     if name not in PRE_TOKENIZERS:
         raise UnsupportedModelError(
             f"the pre-tokenizer {name!r} is not supported; pass the model's hub id or folder as "
-            f"tokenizer. Supported: {', '.join(sorted(PRE_TOKENIZERS))}"
+            "tokenizer"
         )
     if name == "default":
         logger.warning(
@@ -84,13 +98,22 @@ def _byte_level(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
             "pass the model's hub id or folder as tokenizer"
         )
     rule = PRE_TOKENIZERS[name]
+    adds_space = keys.get("metaspace.prepend_scheme") == "first"
     return Vocabulary(
         **fields,
-        splitting=rule.splitting,
+        splitting=_with_space_first(rule.splitting) if adds_space else rule.splitting,
         merges=keys.get("merges"),
         whole_words=rule.whole_words,
-        add_bos=bool(keys.get("add_bos_token", rule.whole_words)),
+        add_bos=bool(keys.get("add_bos_token", rule.add_bos)),
+        whole_line_breaks=rule.whole_line_breaks,
+        fuses_unknown=rule.splitting.byte_level,
     )
+
+
+def _with_space_first(splitting: Splitting) -> Splitting:
+    add = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
+    steps = {"type": "Sequence", "pretokenizers": [add, splitting.pre_tokenizer]}
+    return replace(splitting, pre_tokenizer=steps)
 
 
 def _sentencepiece(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
@@ -110,10 +133,16 @@ def _gemma4(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
     )
 
 
+def _is_phi3(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> bool:
+    """Some exports restate Phi-3 as a Llama. Its spare tokens still give it away."""
+    spares = vocabulary.tokens[32002:32003] == ["<|placeholder1|>"]
+    return spares or metadata.get("general.architecture") == "phi3"
+
+
 def _phi3_stripping(vocabulary: Vocabulary) -> frozenset[int]:
     """Phi-3's added tokens swallow the white space after them, which no key records."""
     added = vocabulary.ids_of(Kind.CONTROL, Kind.USER_DEFINED)
     return frozenset(t for t in added if vocabulary.tokens[t] not in ("<s>", "<|endoftext|>"))
 
 
-_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+_MODELS = {"gpt2": _merged, "llama": _sentencepiece, "gemma4": _gemma4}

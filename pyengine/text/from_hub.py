@@ -9,8 +9,9 @@ from typing import Any
 from pyengine.checkpoints import Checkpoint
 from pyengine.checkpoints.files import parsing
 from pyengine.errors import ModelFileError, UnsupportedModelError
+from pyengine.text.pre_tokenizers import PRE_TOKENIZERS
 from pyengine.text.sentencepiece import sentencepiece_vocabulary
-from pyengine.text.splitting import PRE_TOKENIZERS, SPACE, Splitting, Step, flattened
+from pyengine.text.splitting import SPACE, Splitting, Step, flattened
 from pyengine.text.vocabulary import BYTE_SPELLING, Kind, Vocabulary, padding
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,8 @@ def _from_description(description: Json) -> Vocabulary:
         unknown = model["vocab"].get(model.get("unk_token"))
     else:
         tokens, scores = map(list, zip(*model["vocab"], strict=True))
-        kinds, unknown = bytearray([Kind.NORMAL]) * len(tokens), model.get("unk_id")
+        kinds = bytearray([Kind.NORMAL]) * len(tokens)
+        unknown = model.get("unk_id")
     if model.get("byte_fallback"):
         for token, spelling in enumerate(tokens):
             if spelling.startswith("<0x") and BYTE_SPELLING.fullmatch(spelling):
@@ -116,10 +118,11 @@ def _by_id(ids: Mapping[str, int]) -> tuple[list[str], bytearray]:
     size = _checked_size(ids.values())
     if list(ids.values()) == list(range(size)) and "" not in ids:  # as nearly every file has them
         return list(ids), bytearray([Kind.NORMAL]) * size
-    tokens, kinds = [""] * size, bytearray([Kind.UNUSED]) * size
-    normal = int(Kind.NORMAL)
+    tokens = [""] * size
+    kinds = bytearray([Kind.UNUSED]) * size
     for spelling, token in ids.items():
-        tokens[token], kinds[token] = spelling, normal
+        tokens[token] = spelling
+        kinds[token] = Kind.NORMAL
     return [spelling or padding(token) for token, spelling in enumerate(tokens)], kinds
 
 
@@ -131,23 +134,28 @@ def _checked_size(ids: Iterable[int]) -> int:
 
 
 def _with_frame(vocabulary: Vocabulary, post_processor: Step | None) -> Vocabulary:
-    """Take BOS and EOS from what the post-processor puts around a text."""
+    """What the post-processor puts around a text. It is BOS and EOS, unless others are named."""
     before: list[int] = []
     after: list[int] = []
     for step in flattened(post_processor):
         if step["type"] in ("BertProcessing", "RobertaProcessing"):
-            before, after = [step["cls"][1]], [step["sep"][1]]
+            before = [step["cls"][1]]
+            after = [step["sep"][1]]
         side = before
         for part in step.get("single", ()):
             if "Sequence" in part:
                 side = after
             else:
                 side += step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
-    if len(before) > 1 or len(after) > 1:
-        raise UnsupportedModelError("the tokenizer puts several tokens at one end of a text")
-    frame = {role: side[0] for role, side in (("bos", before), ("eos", after)) if side}
-    roles = {**vocabulary.roles, **frame}
-    return replace(vocabulary, roles=roles, add_bos=bool(before), add_eos=bool(after))
+    frame = {role: side[0] for role, side in (("bos", before), ("eos", after)) if len(side) == 1}
+    return replace(
+        vocabulary,
+        roles={**vocabulary.roles, **frame},
+        add_bos=bool(before),
+        add_eos=bool(after),
+        prefix_ids=tuple(before),
+        suffix_ids=tuple(after),
+    )
 
 
 def _as_transformers_runs_it(vocabulary: Vocabulary, config: Json) -> Vocabulary:
@@ -207,7 +215,8 @@ def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabul
     if not added:
         return vocabulary
     vocabulary = vocabulary.resized(max(len(vocabulary.tokens), _checked_size(added)))
-    tokens, kinds = list(vocabulary.tokens), bytearray(vocabulary.kinds)
+    tokens = list(vocabulary.tokens)
+    kinds = bytearray(vocabulary.kinds)
     for token, entry in added.items():
         if not isinstance(entry["content"], str):
             raise ValueError(f"added token {token} is not text")
@@ -226,7 +235,8 @@ def _with_added(vocabulary: Vocabulary, added_tokens: Iterable[Json]) -> Vocabul
 
 def _with_roles(vocabulary: Vocabulary, checkpoint: Checkpoint, config: Json) -> Vocabulary:
     """Find BOS, EOS and the like, which are control tokens even if they were not added as such."""
-    tokens, kinds = vocabulary.tokens, bytearray(vocabulary.kinds)
+    tokens = vocabulary.tokens
+    kinds = bytearray(vocabulary.kinds)
     model = {**checkpoint.metadata, **(checkpoint.metadata.get("text_config") or {})}
     roles = dict(vocabulary.roles)
     for role in _ROLES:

@@ -1,7 +1,7 @@
 """Byte-pair encoding of one word: the inner loop of tokenizing new text."""
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t
 from libcpp.algorithm cimport pop_heap, push_heap, stable_sort
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
@@ -11,21 +11,6 @@ from itertools import islice
 ctypedef pair[Py_ssize_t, Py_ssize_t] Span
 # The queue is a heap, which gives its greatest first: by score, then by negated start.
 ctypedef pair[double, Span] Candidate
-
-# Python seeds its hashes at random, so no file can be written to make these collide.
-cdef uint64_t _SEED = <uint64_t><Py_ssize_t>hash("merges")
-
-
-cdef inline uint64_t _mixed(uint64_t state, Py_UCS4 character) noexcept:
-    state = (state ^ <uint64_t>character) * 0x9E3779B97F4A7C15ULL
-    return state ^ state >> 32
-
-
-cdef inline uint64_t _hashed(uint64_t state, str text, Py_ssize_t start, Py_ssize_t end):
-    cdef Py_ssize_t i
-    for i in range(start, end):
-        state = _mixed(state, text[i])
-    return state
 
 
 cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &heap) noexcept:
@@ -40,45 +25,49 @@ cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &hea
 
 @cython.final
 cdef class Index:
-    # An open-addressed table, in which 0 is free. A string is known by its hash alone, in a
-    # fraction of a dictionary's memory: the low bits choose a slot, where 1 + its position
-    # replaces them.
-    cdef vector[uint64_t] slots
-    cdef uint64_t mask
+    # An open-addressed table, in a fraction of a dictionary's memory. The low bits of a string's
+    # hash choose a slot, where 1 + its position replaces them; 0 is a free slot. The high bits
+    # rule out nearly all other strings, and the string itself decides.
+    cdef vector[uint32_t] slots
+    cdef uint32_t mask
+    cdef object strings
 
     def __cinit__(self, strings, bytes wanted=None, *, bint keep_first=False):
         cdef size_t position = 0, size = len(strings), at
-        cdef uint64_t hashed
+        self.strings = strings
         self.slots.resize(1 << (3 * size // 2).bit_length())
         self.mask = self.slots.size() - 1
         for string in islice(strings, size):
             position += 1
             if wanted is None or wanted[position - 1]:
-                hashed = _hashed(_SEED, string, 0, len(string))
-                at = self.slot(hashed)
+                at = self.slot(string)
                 if not (keep_first and self.slots[at]):
-                    self.slots[at] = hashed & ~self.mask | position
+                    self.slots[at] = <uint32_t>hash(string) & ~self.mask | position
 
-    def __contains__(self, str string):
-        return self.find(string, 0, len(string)) >= 0
+    def __contains__(self, string):
+        return self.find(string) >= 0
 
-    def get(self, str string):
-        position = self.find(string, 0, len(string))
+    def get(self, string):
+        position = self.find(string)
         return None if position < 0 else position
 
-    def discard(self, str string):
+    def discard(self, string):
         # The slot stays taken, so that those after it are still found.
-        self.slots[self.slot(_hashed(_SEED, string, 0, len(string)))] &= ~self.mask
+        cdef size_t at = self.slot(string)
+        if self.slots[at]:
+            self.slots[at] = ~self.mask
 
-    cdef Py_ssize_t find(self, str text, Py_ssize_t start, Py_ssize_t end) except -2:
-        return self.position(_hashed(_SEED, text, start, end))
+    cdef Py_ssize_t find(self, string) except -2:
+        return <Py_ssize_t>(self.slots[self.slot(string)] & self.mask) - 1
 
-    cdef Py_ssize_t position(self, uint64_t hashed) noexcept:
-        return <Py_ssize_t>(self.slots[self.slot(hashed)] & self.mask) - 1
-
-    cdef size_t slot(self, uint64_t wanted) noexcept:
-        cdef size_t at = wanted & self.mask
-        while self.slots[at] and (self.slots[at] ^ wanted) > self.mask:
+    cdef Py_ssize_t slot(self, string) except -1:
+        """Where `string` is, or else the free slot where it would go."""
+        cdef uint32_t hashed = <uint32_t>hash(string), entry
+        cdef size_t at = hashed & self.mask
+        while entry := self.slots[at]:
+            if (entry ^ hashed) <= self.mask and entry & self.mask:
+                if self.strings[(entry & self.mask) - 1] == string:
+                    break
             at = (at + 1) & self.mask
         return at
 
@@ -90,9 +79,11 @@ cdef class Merger:
     cdef list byte_tokens
 
     def __cinit__(self, Index ids not None, merges, scores, list byte_tokens, add_unknown):
-        self.ids, self.scores = ids, scores
+        self.ids = ids
+        self.scores = scores
         self.ranks = None if merges is None else Index(merges, keep_first=True)
-        self.byte_tokens, self.add_unknown = byte_tokens, add_unknown
+        self.byte_tokens = byte_tokens
+        self.add_unknown = add_unknown
 
     def tokens(self, str word not None):
         # A merge all but always gives a token, and asking at each one is the slowest step.
@@ -117,13 +108,11 @@ cdef class Merger:
         Py_ssize_t end,
     ) except -1:
         """Queue two neighbours, if a merge or a token joins them."""
-        cdef uint64_t left
         cdef Py_ssize_t found
         if self.ranks is None:
-            found = self.ids.find(word, start, end)
+            found = self.ids.find(word[start:end])
         else:
-            left = _mixed(_hashed(_SEED, word, start, middle), " ")
-            found = self.ranks.position(_hashed(left, word, middle, end))
+            found = self.ranks.find(f"{word[start:middle]} {word[middle:end]}")
         if found < 0:
             return 0
         cdef double score = -found
@@ -133,7 +122,7 @@ cdef class Merger:
         push_heap(queue.begin(), queue.end())
         return 0
 
-    cdef list merged(self, str word, bint wary):
+    cdef list merged(self, str word, bint tokens_only):
         cdef Py_ssize_t size = len(word), start, middle, end
         # Where the part at each index ends, or 0 inside a part; and where the one before starts.
         cdef vector[Py_ssize_t] ends, previous
@@ -144,7 +133,8 @@ cdef class Merger:
         ends.resize(size + 1)
         previous.resize(size + 1)
         for start in range(size):
-            ends[start], previous[start + 1] = start + 1, start
+            ends[start] = start + 1
+            previous[start + 1] = start
             if start:
                 self.offer(first, word, start - 1, start, start + 1)
         stable_sort(first.begin(), first.end())  # plain `sort` could overrun on a NaN score
@@ -154,9 +144,11 @@ cdef class Merger:
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since
-            if wary and self.ids.find(word, start, end) < 0:
+            if tokens_only and self.ids.find(word[start:end]) < 0:
                 continue
-            ends[start], ends[middle], previous[end] = end, 0, start
+            ends[start] = end
+            ends[middle] = 0
+            previous[end] = start
             if start:
                 self.offer(queue, word, previous[start], start, end)
             if end < size:
@@ -168,7 +160,7 @@ cdef class Merger:
         cdef list tokens = []
         cdef Py_ssize_t start = 0, token
         while ends[start]:
-            token = self.ids.find(word, start, ends[start])
+            token = self.ids.find(word[start:ends[start]])
             if token >= 0:
                 tokens.append(token)
             elif ends[start] == start + 1:

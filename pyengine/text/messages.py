@@ -72,6 +72,8 @@ def _message(given: object, where: str) -> Message:
     role = message["role"] = _OTHER_ROLES.get(str(message.get("role")), message.get("role"))
     if role not in ROLES:
         raise ValueError(f"{where} has the role {role!r:.60}; the roles are {', '.join(ROLES)}")
+    if message.get("audio"):
+        raise ValueError(f"{where}.audio is not supported; give its transcript as content")
 
     # llama-cpp-python repeats the first of the calls in the older field.
     older_call = message.pop("function_call", None)

@@ -97,64 +97,8 @@ def replacing(pattern: str, content: str) -> Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
-def _isolating(pattern: str) -> Step:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
 def sentencepiece_splitting(*before: Step, add_space: bool) -> Splitting:
     """SentencePiece's own way: a space is added even to text that starts with one."""
     prefix = [_ADD_SPACE] if add_space else []
     steps = [*before, *prefix, replacing(" ", SPACE)]
     return Splitting({"type": "Sequence", "normalizers": steps})
-
-
-def _byte_level(*patterns: str) -> Splitting:
-    spell = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
-    steps = [*map(_isolating, patterns), {"type": "ByteLevel", **spell}]
-    return Splitting(None, {"type": "Sequence", "pretokenizers": steps})
-
-
-_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-
-
-def _by_letters(number: str, letters: str = r"\p{L}") -> Splitting:
-    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return _byte_level(f"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+|{number}|{symbols}|{_BLANKS}")
-
-
-def _by_case(number: str, ending: str = "") -> Splitting:
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
-    return _byte_level(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}")
-
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    """What a name in GGUF's `tokenizer.ggml.pre` stands for."""
-
-    splitting: Splitting
-    whole_words: bool = False  # these also add BOS unless the file says otherwise
-
-
-_FAMILIES = {
-    "gpt-2 phi-2 mpt olmo": PreTokenizer(_byte_level(_GPT2)),
-    "smollm starcoder refact command-r": PreTokenizer(_byte_level(_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_by_letters(_THREE_DIGITS), True),
-    "dbrx smaug-bpe glm4": PreTokenizer(_by_letters(_THREE_DIGITS)),
-    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_by_letters(_DIGIT)),
-    "qwen35": PreTokenizer(_by_letters(_DIGIT, r"\p{L}\p{M}")),
-    "tekken": PreTokenizer(_by_case(_DIGIT), True),
-    "gpt-4o llama4": PreTokenizer(_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")),
-    "deepseek-coder": PreTokenizer(
-        _byte_level(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
-    ),
-    "default": PreTokenizer(_byte_level(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-}
-PRE_TOKENIZERS = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
-
-# Gemma 4 keeps each run of line breaks apart from the text around it.
-GEMMA4 = Splitting(replacing(" ", SPACE), _isolating(r"\n+"))

@@ -162,9 +162,10 @@ class ChatTemplate:
         tokenizer = self._tokenizer
         tokens = tokenizer.encode_parts(parts)
         first = next((part for part in parts if isinstance(part, int) or part.strip()), None)
-        if tokenizer.vocabulary.add_bos and tokenizer.bos not in (None, first):
-            tokens.insert(0, tokenizer.vocabulary.roles["bos"])
-        return tokens
+        prefix = tokenizer.vocabulary.prefix
+        if isinstance(first, int) and first in (tokenizer.bos, *prefix[:1]):
+            return tokens
+        return prefix + tokens
 
     def _run(self, source: _Source, variables: Mapping[str, Any], budget: Budget) -> str:
         variables = {**self._roles, **source.defaults(), **variables}

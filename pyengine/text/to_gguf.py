@@ -1,5 +1,6 @@
 """Stating a tokenizer and its templates as GGUF metadata."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from pyengine.errors import UnsupportedModelError
-from pyengine.text.from_gguf import END_KEYS, PREFIX, ROLE_KEYS, TEMPLATE_KEY
-from pyengine.text.splitting import GEMMA4, PRE_TOKENIZERS, SPACE
+from pyengine.text.from_gguf import END_KEYS, EXTRAS_KEY, PREFIX, ROLE_KEYS, TEMPLATE_KEY
+from pyengine.text.pre_tokenizers import GEMMA4, PRE_TOKENIZERS
+from pyengine.text.splitting import SPACE
 from pyengine.text.tokenizer import Tokenizer
 from pyengine.text.vocabulary import Kind, Vocabulary
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 _PROBE = (
     "He's sure they'LL go:  camelCase HTTPServer 1234567 x2   89 (a/b).\n/c\r\n\n\t d $+~ ...!\n"
     "नमस्ते ภาษาไทยที่ 中文，字 한글 Ünï ½² ﬁ 🙂  "
+    "1234 a`b ('sa) x\u200dy .\n\n 中a文 ひらがな漢字 ㄅa ,x    y a'Sup\n z/\n/"
 )
 # llama.cpp's parsers must see these in Gemma 4's replies.
 _SHOWN = re.compile(
@@ -49,15 +52,45 @@ def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> di
     else:
         keys |= _spaces(vocabulary) | {"model": "llama", "pre": "default"}
         keys["scores"] = _scores(vocabulary)
-    keys |= {ROLE_KEYS[role]: np.uint32(token) for role, token in vocabulary.roles.items()}
+    roles = _stated_roles(vocabulary)
+    keys |= {ROLE_KEYS[role]: np.uint32(token) for role, token in roles.items()}
     # Two keys are all there is for further end tokens, so those known by spelling take none.
-    ends = (vocabulary.end_tokens | tokenizer.end_tokens) - {tokenizer.eos}
+    ends = (vocabulary.end_tokens | tokenizer.end_tokens) - {roles.get("eos")}
     unspelled = sorted(token for token in ends - tokenizer.spelled_ends if token < size)
     if len(unspelled) > len(END_KEYS):
         logger.warning("GGUF has no room for the end tokens %s", unspelled[len(END_KEYS) :])
     keys |= dict(zip(END_KEYS, map(np.uint32, unspelled), strict=False))
     keys |= {"add_bos_token": vocabulary.add_bos, "add_eos_token": vocabulary.add_eos}
-    return {PREFIX + key: value for key, value in keys.items()} | _templates(vocabulary)
+    metadata = {PREFIX + key: value for key, value in keys.items()} | _templates(vocabulary)
+    if extras := _extras(vocabulary, architecture == "phi3" and keys["model"] == "llama"):
+        metadata[EXTRAS_KEY] = json.dumps(extras)
+    return metadata
+
+
+def _stated_roles(vocabulary: Vocabulary) -> dict[str, int]:
+    """Other readers can put only BOS and EOS around a text, so its frame takes those roles."""
+    roles = dict(vocabulary.roles)
+    if vocabulary.prefix:
+        roles["bos"] = vocabulary.prefix[0]
+    if vocabulary.suffix:
+        roles["eos"] = vocabulary.suffix[-1]
+    return roles
+
+
+def _extras(vocabulary: Vocabulary, strips_by_default: bool) -> dict[str, Any]:
+    """What the standard keys cannot state."""
+    extras: dict[str, Any] = {}
+    has_long_frame = len(vocabulary.prefix) > 1 or len(vocabulary.suffix) > 1
+    if has_long_frame:
+        logger.warning("other readers of this GGUF will add only one token at each end of a text")
+    if has_long_frame or _stated_roles(vocabulary) != vocabulary.roles:
+        extras["roles"] = dict(vocabulary.roles)
+        extras["prefix_ids"] = vocabulary.prefix
+        extras["suffix_ids"] = vocabulary.suffix
+    if vocabulary.strips_left or vocabulary.strips_right or strips_by_default:
+        extras["strips_left"] = sorted(vocabulary.strips_left)
+        extras["strips_right"] = sorted(vocabulary.strips_right)
+    return extras
 
 
 def _kinds(vocabulary: Vocabulary) -> np.ndarray:
@@ -76,10 +109,7 @@ def _pre_tokenizer(vocabulary: Vocabulary) -> str:
     for name, rule in PRE_TOKENIZERS.items():
         if rule.whole_words == vocabulary.whole_words and rule.splitting.words(_PROBE) == words:
             return name
-    raise UnsupportedModelError(
-        "GGUF has no name for the way this tokenizer cuts text into words; "
-        f"supported: {', '.join(sorted(PRE_TOKENIZERS))}"
-    )
+    raise UnsupportedModelError("GGUF has no name for the way this tokenizer cuts text into words")
 
 
 def _spaces(vocabulary: Vocabulary) -> dict[str, Any]:

@@ -72,10 +72,11 @@ class Tokenizer:
         else:
             tokens = self.encode_parts([text])
         if add_special:
-            if self.vocabulary.add_bos and self.bos is not None and tokens[:1] != [self.bos]:
-                tokens.insert(0, self.bos)
-            if self.vocabulary.add_eos and self.eos is not None and tokens[-1:] != [self.eos]:
-                tokens.append(self.eos)
+            prefix = self.vocabulary.prefix
+            suffix = self.vocabulary.suffix
+            starts_so = tokens[: len(prefix)] == prefix
+            ends_so = tokens[-len(suffix) :] == suffix
+            tokens = [*([] if starts_so else prefix), *tokens, *([] if ends_so else suffix)]
         return tokens
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:

@@ -54,6 +54,9 @@ class Vocabulary:
     end_tokens: frozenset[int] = frozenset()  # those that the files name beside "eos"
     add_bos: bool = False
     add_eos: bool = False
+    # What is added in place of BOS and of EOS, where a tokenizer names other tokens for that.
+    prefix_ids: tuple[int, ...] = ()
+    suffix_ids: tuple[int, ...] = ()
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", "tool_use"...
 
     def __post_init__(self) -> None:
@@ -61,12 +64,27 @@ class Vocabulary:
         for name, column in ("types", self.kinds), ("scores", self.scores):
             if column is not None and len(column) != size:
                 raise ModelFileError(f"the tokenizer has {size} tokens but {len(column)} {name}")
-        for role, token in [*self.roles.items(), *(("end", end) for end in self.end_tokens)]:
+        ends = [("end", token) for token in self.end_tokens]
+        frame = [("added", token) for token in self.prefix_ids + self.suffix_ids]
+        for role, token in [*self.roles.items(), *ends, *frame]:
             if not 0 <= token < size:
                 raise ModelFileError(f"the {role} token {token} is not among the {size} tokens")
         for token in self.ids_of(Kind.BYTE):
             if not BYTE_SPELLING.fullmatch(self.tokens[token]):
                 raise ModelFileError(f"byte token {token} is spelled {self.tokens[token]!r}")
+
+    @property
+    def prefix(self) -> list[int]:
+        """The tokens that go before a text."""
+        return self._added(self.prefix_ids, "bos") if self.add_bos else []
+
+    @property
+    def suffix(self) -> list[int]:
+        """The tokens that go after a text."""
+        return self._added(self.suffix_ids, "eos") if self.add_eos else []
+
+    def _added(self, ids: tuple[int, ...], role: str) -> list[int]:
+        return list(ids) or ([self.roles[role]] if role in self.roles else [])
 
     def resized(self, size: int) -> "Vocabulary":
         """This vocabulary cut to `size`, or padded to it with unused tokens."""

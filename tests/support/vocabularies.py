@@ -22,10 +22,11 @@ _FRAGMENTS = (  # noqa: SIM905
 ).split(",")
 
 
-def awkward_texts(count=150):
+def awkward_texts(count=150, more=""):
+    fragments = _FRAGMENTS + (more.split(",") if more else [])
     chance = random.Random(0)
     lengths = [chance.randint(1, 12) for _ in range(count)]
-    return ["", *("".join(chance.choices(_FRAGMENTS, k=length)) for length in [*lengths, 400])]
+    return ["", *("".join(chance.choices(fragments, k=length)) for length in [*lengths, 400])]
 
 
 def keyed(**keys):

@@ -10,7 +10,6 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, tra
 from tokenizers import pre_tokenizers as cutters
 
 from pyengine.text import ChatTemplate, gguf_metadata, load_tokenizer
-from pyengine.text.splitting import PRE_TOKENIZERS, Splitting
 
 CORPUS = awkward_texts(60)[:-1]
 PIECES = ["<x>", "<s>", "zq", "zq", " ", "\u2003", "\n", "\x1c", "the", "_", "1", "☃☄", "e\u0301"]
@@ -113,25 +112,6 @@ def test_digits_are_cut_as_the_package_cuts_them(tmp_path):
         theirs = reference("gpt2")
         theirs.pre_tokenizer = cutters.Sequence([cutters.Digits(each), STEPS["gpt2"][1]])
         check_ids(loaded(theirs, tmp_path), theirs)
-
-
-@pytest.mark.parametrize("foreign", [[], ["é", "’", "中", "\u2003", "\u0301", "٣"]])
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
-def test_text_is_cut_as_the_package_cuts_it(name, foreign):
-    splitting = PRE_TOKENIZERS[name].splitting
-    description = json.loads(trained("gpt2")) | {"pre_tokenizer": splitting.pre_tokenizer}
-    theirs = Tokenizer.from_str(json.dumps(description)).pre_tokenizer
-    pieces = [*map(chr, range(128)), *["'s", "'LL", "Ab", "1234", " ", "  ", "\r\n", "/"] * 9]
-    pieces += [*foreign, *["a", " b", "c d"] * 20]
-    chance = random.Random(name)
-    for count in range(150):
-        text = "".join(chance.choices(pieces, k=count * 2 if foreign else count % 30))
-        assert splitting.words(text) == [word for word, _ in theirs.pre_tokenize_str(text)]
-
-
-def test_a_long_text_stays_whole_where_no_step_cuts_at_spaces():
-    text = "é" + " some words" * 30
-    assert Splitting(None, {"type": "Digits", "individual_digits": True}).cut(text) == [text]
 
 
 def test_settings_for_training_are_passed_over(tmp_path):

@@ -61,6 +61,16 @@ def test_phi3_swallows_white_space_after_its_tokens():
     ]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "name", "swallows"),
+    [("phi3", "Phi 3.5 Mini Instruct", True), ("phi3", "", True), ("llama", "Delphi3", False)],
+)
+def test_phi3_is_known_by_its_architecture(architecture, name, swallows):
+    general = {"general.architecture": architecture, "general.name": name}
+    tokenizer = tokenizer_of(sentencepiece_metadata() | general)
+    assert (tokenizer.encode("</s>\nhi") == tokenizer.encode("</s>hi")) == swallows
+
+
 def test_llama3s_family_takes_words_whole_and_adds_bos():
     for pre, expected in ("llama-bpe", ["<s>", "one"]), ("dbrx", ["o", "n", "e"]):
         tokenizer = tokenizer_of(byte_level_metadata(pre=pre, merges=[]))
@@ -84,7 +94,7 @@ def test_a_missing_pre_tokenizer_is_warned_of(caplog):
 @pytest.mark.parametrize(
     ("keys", "error", "message"),
     [
-        ({"pre": "klingon"}, UnsupportedModelError, "'klingon'.*llama-bpe.*qwen35.*tekken"),
+        ({"pre": "klingon"}, UnsupportedModelError, "'klingon'.*as tokenizer"),
         ({"model": "rwkv"}, UnsupportedModelError, "'rwkv'.*gpt2, llama, gemma4"),
         ({"tokens": None}, ModelFileError, "no tokenizer"),
         ({"tokens": [1] * 274}, ModelFileError, "not text"),

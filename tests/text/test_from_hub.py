@@ -1,12 +1,14 @@
 import json
 import struct
 
+import numpy as np
 import pytest
-from support.vocabularies import BYTE_LETTERS, CHATML, MERGES, awkward_texts, spelled
+from support.vocabularies import BYTE_LETTERS, CHATML, MERGES, awkward_texts, spelled, tokenizer_of
 
 from pyengine.checkpoints import Checkpoint
+from pyengine.conversion.hub_tokenizer import tokenizer_json
 from pyengine.errors import ModelFileError, UnsupportedModelError
-from pyengine.text import ChatTemplate, load_tokenizer
+from pyengine.text import ChatTemplate, gguf_metadata, load_tokenizer
 
 TOKENS = [*BYTE_LETTERS, *(pair.replace(" ", "") for pair in MERGES), "<|endoftext|>"]
 VOCAB = {token: index for index, token in enumerate(TOKENS)}
@@ -122,7 +124,7 @@ def test_a_separate_tokenizer_is_completed_by_its_model(tmp_path):
     ):
         tokenizer = load_tokenizer(tmp_path, model=model)
         assert TURN in tokenizer.end_tokens
-        assert ChatTemplate(tokenizer).render("").tokens == [TURN]
+        assert ChatTemplate(tokenizer).render("").tokens == [BOS, TURN]
 
 
 def test_template_files_beat_the_config(tmp_path):
@@ -160,3 +162,28 @@ def test_an_unknown_pre_tokenizer_is_refused_at_load(tmp_path):
     write(tmp_path, {"tokenizer.json": description(pre_tokenizer={"type": "Klingon"})})
     with pytest.raises(UnsupportedModelError, match="Klingon"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "frame", ["$A <|endoftext|>", "<b> $A", "<s> <b> $A <turn> <|endoftext|>", "<s> $A <s>", "$A"]
+)
+def test_the_tokens_around_a_text_are_the_post_processors_in_every_container(frame, tmp_path):
+    """Qwen3-Embedding names one token as EOS, and appends another."""
+    from tokenizers import Tokenizer, processors
+
+    theirs = Tokenizer.from_str(json.dumps(description()))
+    named = [(word, theirs.token_to_id(word)) for word in frame.split() if word != "$A"]
+    theirs.post_processor = processors.TemplateProcessing(single=frame, special_tokens=named)
+    config = {"bos_token": "<s>", "eos_token": "<turn>"}
+    files = {"tokenizer.json": theirs.to_str().encode(), "tokenizer_config.json": config}
+    ours = load_tokenizer(write(tmp_path, files))
+
+    metadata = gguf_metadata(ours, ours.size)
+    from_gguf = tokenizer_of({key: np.asarray(value).tolist() for key, value in metadata.items()})
+    written = Tokenizer.from_str(tokenizer_json(from_gguf.vocabulary))
+    for text in "", "one <turn> two":
+        ids = theirs.encode(text).ids
+        assert ours.encode(text) == from_gguf.encode(text) == written.encode(text).ids == ids
+    assert (from_gguf.bos, from_gguf.eos) == (BOS, TURN)
+    if metadata["tokenizer.ggml.add_eos_token"]:  # llama.cpp appends what this key names
+        assert metadata["tokenizer.ggml.eos_token_id"] == ids[-1]

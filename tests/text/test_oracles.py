@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from functools import cache
 
@@ -11,7 +12,7 @@ from support.real import gguf_file, hub_folder, shared
 from support.vocabularies import awkward_texts
 
 from pyengine.text import ChatTemplate, gguf_metadata, load_tokenizer
-from pyengine.text.splitting import PRE_TOKENIZERS
+from pyengine.text.pre_tokenizers import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.oracle
 
@@ -99,16 +100,39 @@ def test_llama_cpp_reads_an_exported_tokenizer_alike(model, tmp_path):
     check_against_llama_cpp(metadata, tmp_path / "v.gguf", [*TEXTS, "a<|endoftext|>b"], ours)
 
 
+CUT_TEXTS = [
+    *TEXTS,
+    *awkward_texts(150, more="1234567,1234,`,-a,ひらがな,ㄅ,。,！,\u200c,      ,\n/"),
+]
+# What is taken out of the texts, where llama.cpp only approximates a model's own pattern.
+NOT_ASCII_CASES = "[éßΩμέγαпривет]"
+APPROXIMATED = {
+    **{name: NOT_ASCII_CASES for name, rule in PRE_TOKENIZERS.items() if "p{Lo}" in str(rule)},
+    **dict.fromkeys(["youtu", "flint", "kimi-k2"], "[A-ZΩ\u0900-\u0e7f\u3000]"),  # knows no cases
+    **dict.fromkeys(["tiny_aya", "cohere2moe"], "[A-ZΩ0-9½\u0900-\u0e7f]"),
+    "afmoe": r"[\s,]",  # it does not always cut before a number
+    **dict.fromkeys(["deepseek-coder", "deepseek-llm"], "\u3000"),  # within a range of ideographs
+    "superbpe": "½",
+    "whitespace": r"\s",
+}
+
+
 @cache
-def boundary_metadata():
+def boundary_metadata(byte_level):
     """A vocabulary trained with no pre-tokenizer, so that any wrong cut changes the ids."""
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
     made = Tokenizer(models.BPE())
-    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=1200, initial_alphabet=alphabet, show_progress=False)
-    made.train_from_iterator(TEXTS, trainer)
+    texts, alphabet = CUT_TEXTS, pre_tokenizers.ByteLevel.alphabet()
+    if byte_level:
+        made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    else:
+        texts, alphabet = (
+            [text.replace(" ", "▁") for text in texts],
+            list(" " + "".join(texts).lower()),
+        )
+    trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
+    made.train_from_iterator(texts, trainer)
     model = json.loads(made.to_str())["model"]
     return {
         "tokenizer.ggml.model": "gpt2",
@@ -121,13 +145,20 @@ def boundary_metadata():
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name, tmp_path):
-    texts = TEXTS
-    if name in ("tekken", "gpt-4o", "llama4"):  # llama.cpp knows the case of ASCII letters only
-        texts = [text.encode("ascii", "ignore").decode() for text in TEXTS]
-    elif name == "deepseek-coder":  # llama.cpp takes white space out of the range of ideographs
-        texts = [text.replace("\u3000", " ") for text in TEXTS]
-    metadata = boundary_metadata() | {"tokenizer.ggml.pre": name}
-    check_against_llama_cpp(metadata, tmp_path / "v.gguf", texts)
+    texts = [re.sub(APPROXIMATED.get(name, ""), "", text) for text in CUT_TEXTS]
+    metadata = boundary_metadata(PRE_TOKENIZERS[name].splitting.byte_level)
+    check_against_llama_cpp(metadata | {"tokenizer.ggml.pre": name}, tmp_path / "v.gguf", texts)
+
+
+@pytest.mark.parametrize("name", ["tiny_aya", "afmoe"])
+def test_numbers_are_cut_into_thousands(name):
+    assert PRE_TOKENIZERS[name].splitting.words("a 1234567") == ["a", "Ġ", "1", "234", "567"]
+
+
+def test_a_space_before_the_first_word_is_added_as_llama_cpp_does(tmp_path):
+    keys = {"tokenizer.ggml.pre": "domyn-small", "tokenizer.ggml.metaspace.prepend_scheme": "first"}
+    texts = [*CUT_TEXTS, "the<s>the"]
+    check_against_llama_cpp(boundary_metadata(False) | keys, tmp_path / "v.gguf", texts)
 
 
 def train_sentencepiece(folder, **settings):

@@ -11,7 +11,8 @@ from support.vocabularies import (
 
 from pyengine.errors import UnsupportedModelError
 from pyengine.text import Tokenizer, gguf_metadata
-from pyengine.text.splitting import PRE_TOKENIZERS, Splitting
+from pyengine.text.pre_tokenizers import PRE_TOKENIZERS
+from pyengine.text.splitting import Splitting
 
 TEMPLATES = {"tokenizer.chat_template": CHATML, "tokenizer.chat_template.tool_use": "{{ tools }}"}
 
@@ -40,10 +41,12 @@ def test_a_tokenizer_survives_being_written(metadata):
         assert after.encode(text) == before.encode(text)
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+@pytest.mark.parametrize(
+    "name", [n for n, rule in PRE_TOKENIZERS.items() if rule.splitting.byte_level]
+)
 def test_each_pre_tokenizer_is_told_from_the_others(name):
     written = exported(tokenizer_of(byte_level_metadata(pre=name)))["tokenizer.ggml.pre"]
-    assert PRE_TOKENIZERS[written] is PRE_TOKENIZERS[name]
+    assert PRE_TOKENIZERS[written][:2] == PRE_TOKENIZERS[name][:2]  # BOS has a key of its own
 
 
 def test_what_gguf_cannot_state_is_refused():

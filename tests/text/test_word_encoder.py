@@ -35,6 +35,16 @@ def test_an_index_agrees_with_a_dictionary():
                 assert (string in index) == (string in expected)
 
 
+def test_strings_that_share_a_hash_are_told_apart():
+    class Colliding(str):
+        def __hash__(self):
+            return 7
+
+    index = Index([*map(Colliding, "abc")])
+    index.discard(Colliding("b"))
+    assert [index.get(Colliding(letter)) for letter in "abcd"] == [0, None, 2, None]
+
+
 def test_joining_equals_the_textbook_algorithm():
     chance = random.Random(0)
     for _ in range(300):
