@@ -89,9 +89,9 @@ def _message(given: object, where: str) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     text, reasoning = _texts(content, where)
     message["content"] = text + str(message.pop("refusal", ""))
-    reasoning = next((message[name] for name in _REASONING if name in message), reasoning or None)
-    if reasoning is not None:
-        message = dict.fromkeys(_REASONING[:2], reasoning) | message
+    stated = [message[name] for name in _REASONING if name in message]
+    if stated or reasoning:
+        message = dict.fromkeys(_REASONING[:2], stated[0] if stated else reasoning) | message
     return message
 
 
@@ -132,8 +132,8 @@ def _call(call: object, where: str) -> dict[str, Any]:
         bare = call["custom"] if isinstance(call.get("custom"), dict) else call
         arguments = {"input": bare["input"]} if "input" in bare else bare.get("arguments")
         identity = {"id": call["id"]} if "id" in call else {}
-        function = {"name": bare.get("name"), "arguments": arguments}
-        call = {**identity, "type": "function", "function": function}
+        named = {"name": bare.get("name"), "arguments": arguments}
+        call = {**identity, "type": "function", "function": named}
     function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f'{where} has a tool call without {{"function": {{"name": "..."}}}}')

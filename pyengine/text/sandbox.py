@@ -64,10 +64,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         filters: dict[str, Any] = {**self.filters, "tojson": _to_json}
         self.filters = {name: _guarded(name, function) for name, function in filters.items()}
-        self.tests = {name: _guarded(name, function) for name, function in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _guarded(name, function) for name, function in tests.items()}
         self.filters.update(checked=_checked, each_checked=_each_checked)
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         kept = []
         size = 0
         for piece in pieces:
@@ -87,6 +88,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         _check_growth(operator, left, [right])
         return _checked(super().call_binop(context, operator, left, right))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is _Namespace:  # the general test is most of the time of a long Gemma 4 chat
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reaches for the attribute {attribute!r} of a {type(obj).__name__}")

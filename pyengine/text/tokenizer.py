@@ -1,10 +1,10 @@
 """Text to token ids and back."""
 
-import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 
+from pyengine.arguments import checked_token_id
 from pyengine.text.added import AddedTokens
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
 from pyengine.text.vocabulary import SILENT, Kind, Vocabulary
@@ -88,7 +88,11 @@ class Tokenizer:
 
         A model may have more ids than its tokenizer. Those below `padded_to` give no text.
         """
-        tokens = [self._checked(token) for token in ids if not self.size <= token < padded_to]
+        tokens = [
+            checked_token_id(token, self.size)
+            for token in ids
+            if not self.size <= token < padded_to
+        ]
         shown = [token for token in tokens if special or not self.is_control(token)]
         text = b"".join(map(self.token_bytes, shown)).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
@@ -96,7 +100,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
         vocabulary = self.vocabulary
-        kind = vocabulary.kinds[self._checked(token)]
+        kind = vocabulary.kinds[checked_token_id(token, self.size)]
         spelling = self._respelled.get(token, vocabulary.tokens[token])
         if kind == Kind.BYTE:
             return bytes.fromhex(spelling[3:-1])
@@ -135,11 +139,6 @@ class Tokenizer:
             else:
                 yield from late.split(self.vocabulary.splitting.normalized(part))
 
-    def _checked(self, token: int) -> int:
-        if not 0 <= operator.index(token) < self.size:
-            raise ValueError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
-        return int(token)
-
     def _find_spelled_ends(self) -> frozenset[int]:
         found = {end: self._marked.get(end, self._encoder.ids.get(end)) for end in _ENDS}
         found["</s>"] = self._marked.get("</s>")  # in some vocabularies it is an HTML tag
@@ -153,7 +152,7 @@ class Tokenizer:
             found = self.encode_parts(self.controls.split(end)) if isinstance(end, str) else [end]
             if len(found) != 1:
                 raise ValueError(f"eos {end!r} is not one token; pass it as `stop` instead")
-            tokens.add(self._checked(found[0]))
+            tokens.add(checked_token_id(found[0], self.size))
         return frozenset(tokens)
 
 
