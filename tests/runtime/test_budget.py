@@ -112,7 +112,7 @@ def test_threads_that_bring_the_first_schema_at_once_share_one_index(large_cache
         before = pool_of(model).limit
         replies = threads.map(lambda _: model.generate("a", schema=["yes"]), range(8))
         assert [reply.parsed for reply in replies] == ["yes"] * 8
-        assert 18e6 < before - pool_of(model).limit < 19e6
+        assert 10e6 < before - pool_of(model).limit < 19e6
     assert len(built) == 1
 
 

@@ -33,6 +33,9 @@ _FLOAT_BYTES = 32
 _INDEX_BYTES_PER_VOCABULARY_TOKEN = 600
 _SCHEMA_LIBRARIES_BYTES = 18_000_000  # llguidance, jsonschema and pydantic
 _ADDRESS_SPACE_TO_COMPILE = 32 << 20
+# Attention's partial results, and what the tokenizer and the prefix cache note of a long text.
+_SCRATCH_BYTES_PER_TOKEN = 9000
+_MOST_SCRATCH_BYTES = 20_000_000
 
 
 def megabytes(size: float) -> str:
@@ -42,6 +45,10 @@ def megabytes(size: float) -> str:
 def allowance(context_length: int) -> int:
     """What a memory estimate sets aside for calls, so that they leave a full context its room."""
     return 8 * _MATCHER_BYTES + _TOKEN_BYTES * context_length
+
+
+def sequence_scratch(length: int) -> int:
+    return min(_SCRATCH_BYTES_PER_TOKEN * length, _MOST_SCRATCH_BYTES)
 
 
 def matcher_bytes(grammar: str) -> int:
@@ -146,14 +153,21 @@ class Budget:
     def _reserve_index(self) -> None:
         if self._indexed:
             return
-        size = self._index_bytes
-        room = max(0, self.limit - self._state_bytes(LEAST_CONTEXT))
-        if size > room and self._strict:
+
+        def needs(length: int) -> int:
+            return self._state_bytes(length) + sequence_scratch(length)
+
+        # Sequences will be shorter, so some of the scratch memory for a full context is free too.
+        room = self.limit + sequence_scratch(self._context_length) - self._index_bytes
+        least = min(LEAST_CONTEXT, self._context_length)
+        if self._strict and needs(least) > room:
             raise MemoryError(
-                f"schema and tools take {megabytes(size)}, for which memory_limit leaves no room. "
-                f"Raise it by at least {megabytes(size - room + 5e5)}."
+                f"schema and tools take {megabytes(self._index_bytes)}, for which memory_limit "
+                f"leaves no room. Raise it by at least {megabytes(needs(least) - room + 5e5)}."
             )
-        self._pool.shrink(int(min(size, room)))
+        longest = bisect_right(range(1, self._context_length + 1), room, key=needs)
+        limit = max(room - sequence_scratch(longest), self._state_bytes(least))
+        self._pool.shrink(max(0, int(self.limit - limit)))
         self._indexed = True
 
 

@@ -9,7 +9,7 @@ from pyengine.architectures import Network
 from pyengine.checkpoints import Tensor
 from pyengine.native import Kernel, Plan
 from pyengine.native.weights import copied_bytes
-from pyengine.runtime.calls.budget import allowance
+from pyengine.runtime.calls.budget import allowance, sequence_scratch
 from pyengine.runtime.info import MemoryEstimate
 from pyengine.runtime.runner import MOST_LOGIT_ROWS
 from pyengine.runtime.state import state_bytes
@@ -19,9 +19,6 @@ INTERPRETER_BYTES = 42_000_000  # Python with NumPy, Jinja and pyengine
 _BYTES_PER_VOCABULARY_TOKEN = 280
 # A token reads one row of a table. The system maps its neighbours too, but tokens repeat.
 _TABLE_BYTES_PER_TOKEN = 16_000
-# Attention's partial results, and what the tokenizer and the prefix cache note of a long text.
-_WORKING_BYTES_PER_TOKEN = 9000
-_MOST_WORKING_BYTES = 20_000_000
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE)
 
@@ -41,7 +38,7 @@ def estimate(
     weights = _resident_weights(tensors, plan, context_length)
     state = state_bytes(plan.layout, context_length, plan.rows)
     scratch = plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS) + allowance(context_length)
-    scratch += min(_WORKING_BYTES_PER_TOKEN * context_length, _MOST_WORKING_BYTES)
+    scratch += sequence_scratch(context_length)
     overhead = INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_TOKEN * network.vocabulary_size
     return MemoryEstimate(weights, state, scratch, overhead, weights + state + scratch + overhead)
 
