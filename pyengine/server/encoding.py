@@ -13,12 +13,11 @@ _BYTES_IN_MEMORY = 2**19
 _BLOCK_BYTES = 2**16
 
 
-def encoded(content: object) -> bytes:
-    """Compact JSON. A `Logprob` in it is written as in OpenAI's chats and responses.
-
-    It is ASCII, because some clients would take a character such as U+2028 for the end of a line.
-    """
-    return json.dumps(content, separators=(",", ":"), default=_logprob_entry).encode()
+def encoded(content: object, *, ensure_ascii: bool = False) -> bytes:
+    """Compact JSON. A `Logprob` in it is written as in OpenAI's chats and responses."""
+    return json.dumps(
+        content, ensure_ascii=ensure_ascii, separators=(",", ":"), default=_logprob_entry
+    ).encode()
 
 
 def _logprob_entry(logprob: pyengine.Logprob) -> Json:

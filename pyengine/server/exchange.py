@@ -5,7 +5,7 @@ import hashlib
 import logging
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -18,7 +18,7 @@ import pyengine
 from pyengine.server.bodies import Body
 from pyengine.server.encoding import SpooledList, encoded
 from pyengine.server.errors import ApiError, Json
-from pyengine.server.fields import CACHE_LABELS
+from pyengine.server.fields import cache_labels
 from pyengine.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,9 @@ class Exchange:
         await self._write(closing, more=False)
 
     async def send_event(self, content: Json, label: str = "") -> None:
-        await self._stream(b"%sdata: %s\n\n" % (label.encode(), encoded(content)))
+        # Some clients would take a character such as U+2028 for the end of the line.
+        data = encoded(content, ensure_ascii=True)
+        await self._stream(b"%sdata: %s\n\n" % (label.encode(), data))
 
     async def send_named_event(self, name: str, fields: Json) -> None:
         content = fields | {"type": name, "sequence_number": next(self._numbers)}
@@ -145,8 +147,8 @@ class Exchange:
 
     def _cache_scope(self) -> str:
         headers = [self._request.headers.get(name) for name in _CALLER_HEADERS]
-        labels = [self.given.get(name) for name in CACHE_LABELS]
-        return hashlib.sha256(encoded(headers + labels)).hexdigest()
+        servers_own = self.service.settings.defaults.get("cache_scope")
+        return hashlib.sha256(encoded([servers_own, headers, cache_labels(self.given)])).hexdigest()
 
     def _forget(self, task: asyncio.Future[Any]) -> None:
         """Drop a task with its result. Its failure is not logged: the request reports the first."""
@@ -201,7 +203,8 @@ class Endpoint(Generic[B]):
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # how uvicorn ends what is left when draining times out
-            await exchange.fail(ApiError(503, "the server is shutting down"))
+            with suppress(asyncio.CancelledError):  # once more, if the client reads nothing
+                await exchange.fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
             await exchange.fail(self.service.as_api_error(error))
         self.service.metrics.count_request(scope["path"], exchange.status)

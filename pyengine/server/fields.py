@@ -22,7 +22,7 @@ log.addFilter(OnceEach())
 MAX_FIELDS = 256
 
 # Clients that differ in any of these never share cached prompts.
-CACHE_LABELS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt", "cache_scope")
+_CACHE_LABELS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt", "cache_scope")
 
 _NUMBER = (int, float)
 _LARK_ESCAPES = {"/": r"\/", "\n": r"\n"}
@@ -207,7 +207,7 @@ FIELDS: dict[str, Rule] = {
     "stream_options.continuous_usage_stats": same_as("continuous_usage_stats", bool),
     "stream_options.include_obfuscation": hint(bool),
     # Labels
-    **dict.fromkeys(CACHE_LABELS, hint(str, int, dict)),
+    **dict.fromkeys(_CACHE_LABELS, hint(str, int, dict)),
     "metadata": hint(dict),
     "client_metadata": hint(dict),
     "request_id": hint(str),
@@ -329,6 +329,11 @@ def translate(given: Json, declared: Collection[str]) -> Json:
             elif meant is not None and meant != earlier:
                 raise ApiError(400, f"{source} contradicts {sources[name]}", param)
     return fields
+
+
+def cache_labels(given: Json) -> list[object]:
+    members = dict(_members(given))
+    return [members.get(name) for name in _CACHE_LABELS]
 
 
 def _members(given: Json) -> Iterator[tuple[str, object]]:

@@ -12,6 +12,11 @@ from pyengine.server.logs import OnceEach
 log = logging.getLogger(__name__)
 log.addFilter(OnceEach())
 
+_NO_TOOL_LEFT = (
+    "tools: this server runs no built-in tools, and no custom ones with a Lark grammar; "
+    "offer functions"
+)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -42,11 +47,10 @@ class Toolbox:
 
     def __init__(self, tools: list[Json] | None, choice: str | Json | None) -> None:
         self.options: Json = {}
-        offered = list(_offered(tools or []))
-        if tools and not offered:
-            message = "tools: this server has no built-in tools, and enforces no Lark grammar on a"
-            raise ApiError(400, f"{message} custom tool; offer functions", "tools")
-        self._tools = {tool.function["name"]: tool for tool in offered}
+        self._tools = {tool.function["name"]: tool for tool in _offered(tools or [])}
+        offered = list(self._tools.values())
+        if tools and not offered and choice != "none":
+            raise ApiError(400, _NO_TOOL_LEFT, "tools")
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = _details(choice)
             offered = _only(offered, allowed.get("tools"))

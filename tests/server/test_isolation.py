@@ -84,6 +84,12 @@ def test_clients_that_differ_in_a_key_or_label_share_nothing(url, name):
     assert ask("A") > 64
 
 
+def test_a_label_counts_inside_extra_body_too(url):
+    story = "A wrapped story. " * 20
+    counts = [cached_tokens(url, TEXT, story, {"extra_body": {"user": name}}) for name in "AB"]
+    assert counts == [0, 0]
+
+
 def test_a_client_cannot_name_anothers_scope(url, model):
     story = "A story from Python. " * 20
     model.generate(story, max_tokens=1, cache_scope="python")
@@ -134,6 +140,16 @@ def test_sigterm_ends_a_server_that_is_embedding(folder, tmp_path):
             wait_until(lambda: metric(url, "queue_size") == 1)
             process.send_signal(signal.SIGTERM)
             assert process.wait(20) == 0
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_sigterm_ends_a_server_whose_client_has_stopped_reading(folder, tmp_path):
+    body = ENDLESS | {"stream": True, "logprobs": 100, "max_tokens": 4000}
+    with server_process(tmp_path, "-m", folder, "--drain-seconds", 4) as (process, url):
+        with unread(url, TEXT, body):
+            wait_until(lambda: metric(url, "queue_size") == 1)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0
         assert "Traceback" not in process.stderr.read()
 
 
