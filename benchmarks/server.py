@@ -74,17 +74,18 @@ def pieces(response: HTTPResponse) -> Iterator[str]:
             return
         if line == b"event: error\n":
             break
-        delta = (
-            json.loads(line.removeprefix(b"data: "))["choices"][0]["delta"] if line.strip() else {}
-        )
-        if delta.get("content"):
-            yield delta["content"]
+        if not line.strip():
+            continue
+        [choice] = json.loads(line.removeprefix(b"data: "))["choices"]
+        if content := choice["delta"].get("content"):
+            yield content
     raise ConnectionError("the stream broke off")
 
 
 def one_stream(model: pyengine.Model, port: int, tokens: int) -> None:
     options: Json = {"max_tokens": tokens, "ignore_eos": True, "seed": 0, "cache": False}
-    api, http = [], []
+    api_rates = []
+    http_rates = []
     for _ in range(5):  # in turn, so that a change of load falls on both
         start = time.perf_counter()
         direct = "".join(model.chat_stream(conversation(0), speculate=False, **options))
@@ -92,11 +93,12 @@ def one_stream(model: pyengine.Model, port: int, tokens: int) -> None:
         with post(port, 0, stream=True, **options) as response:
             if "".join(pieces(response)) != direct:
                 raise RuntimeError("the server's reply differs from the API's")
-        api.append(tokens / (middle - start))
-        http.append(tokens / (time.perf_counter() - middle))
-    ours, theirs = statistics.median(http), statistics.median(api)
-    print(f"one stream: {ours:.1f} tokens/s over HTTP, {theirs:.1f} from the Python API")
-    print(f"  {ours / theirs:.1%} (target: at least 95%)")
+        api_rates.append(tokens / (middle - start))
+        http_rates.append(tokens / (time.perf_counter() - middle))
+    over_http = statistics.median(http_rates)
+    in_python = statistics.median(api_rates)
+    print(f"one stream: {over_http:.1f} tokens/s over HTTP, {in_python:.1f} from the Python API")
+    print(f"  {over_http / in_python:.1%} (target: at least 95%)")
 
 
 def eight_clients(port: int, tokens: int) -> float:
@@ -112,13 +114,8 @@ def eight_clients(port: int, tokens: int) -> float:
 
 
 def speed(path: str, threads: int, tokens: int) -> None:
-    with (
-        pyengine.load(path, threads=threads) as model,
-        server("pyengine", "serve", "-m", path, "--threads", threads, "--no-speculate") as (
-            port,
-            _,
-        ),
-    ):
+    command = ["pyengine", "serve", "-m", path, "--threads", threads, "--no-speculate"]
+    with pyengine.load(path, threads=threads) as model, server(*command) as (port, _):
         one_stream(model, port, tokens)
         ours = eight_clients(port, tokens)
     flags = ["--n_threads", threads, "--n_threads_batch", threads, "--verbose", False]
@@ -140,10 +137,10 @@ def soak_client(port: int, client: int, alone: list[str], deadline: float) -> Co
                 if turn % 3 == 0:
                     next(pieces(response))
                     outcomes["left"] += 1
+                elif "".join(pieces(response)) == alone[number]:
+                    outcomes["equal"] += 1
                 else:
-                    outcomes[
-                        "equal" if "".join(pieces(response)) == alone[number] else "unequal"
-                    ] += 1
+                    outcomes["unequal"] += 1
         except OSError:
             outcomes["dropped"] += 1
     return outcomes
@@ -160,7 +157,8 @@ def private_megabytes(pid: int) -> int:
 
 def soak(path: str, threads: int, seconds: float) -> None:
     with server("pyengine", "serve", "-m", path, "--threads", threads) as (port, pid):
-        alone, memory = [], []
+        alone = []
+        memory = []
         for number in range(SOAK_CLIENTS):
             with post(port, number, cache=False, **soak_options(number)) as response:
                 alone.append("".join(pieces(response)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyengine
 from pyengine.cli import cluster, loading, options, terminal, values
-from pyengine.server.settings import LIMITS, Settings
+from pyengine.server.settings import LIMITS, Settings, without_chat_options
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -74,4 +74,4 @@ def _try_defaults(model: pyengine.Model, defaults: dict[str, Any]) -> None:
     if defaults.get("tools"):
         model.chat("", **trial)
     elif defaults:
-        model.generate([0], **{k: v for k, v in trial.items() if not pyengine.OPTIONS[k].chat_only})
+        model.generate([0], **without_chat_options(trial))

@@ -40,7 +40,7 @@ def create_app(model: pyengine.Model, settings: Settings) -> ASGIApp:
     }
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
     app = Starlette(
-        routes=routes + _readings(service),
+        routes=routes + _get_routes(service),
         exception_handlers={HTTPException: _refuse, ApiError: _refuse},
     )
     # CORS comes first because a browser's preflight request carries no key.
@@ -49,7 +49,7 @@ def create_app(model: pyengine.Model, settings: Settings) -> ASGIApp:
     )
 
 
-def _readings(service: Service) -> list[Route]:
+def _get_routes(service: Service) -> list[Route]:
     async def page(request: Request) -> Response:
         return chat_page()
 

@@ -28,7 +28,8 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", ""), headers.get("origin")
+        host = headers.get("host", "")
+        origin = headers.get("origin")
         if not self._is_our_host(host):
             return ApiError(403, f"the Host {host!r} is not allowed; see --allow-host")
         origins = {None, f"http://{host}", f"https://{host}", *self._settings.allowed_origins}

@@ -9,7 +9,7 @@ import pyengine
 from pyengine.server.errors import ApiError, Json, as_api_error
 from pyengine.server.logs import OnceEach
 from pyengine.server.metrics import Metrics
-from pyengine.server.settings import Settings
+from pyengine.server.settings import Settings, without_chat_options
 
 log = logging.getLogger(__name__)
 log.addFilter(OnceEach())
@@ -26,11 +26,7 @@ class Service:
         self.settings = settings
         self.name = settings.name or model.info.name
         self.chat_defaults = dict(settings.defaults)
-        self.text_defaults = {
-            name: value
-            for name, value in settings.defaults.items()
-            if not pyengine.OPTIONS[name].chat_only
-        }
+        self.text_defaults = without_chat_options(settings.defaults)
         self.metrics = Metrics()
         self.queue_size = 0
         self._upload_bytes = 0

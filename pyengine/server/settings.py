@@ -4,6 +4,9 @@ import ipaddress
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import pyengine
 
 _NAME_OR_IPV6 = re.compile(r"[\w.-]*|[\da-f]*:[\da-f]*:[\w:.%-]*", re.IGNORECASE)
 _ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://[^/*\s]*")
@@ -63,6 +66,10 @@ class Settings:
                 f"listening on {self.host!r} would let other machines use the model; "
                 "set --api-key, or pass --allow-anyone-without-key"
             )
+
+
+def without_chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if not pyengine.OPTIONS[name].chat_only}
 
 
 def _is_loopback(host: str) -> bool:

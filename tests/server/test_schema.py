@@ -84,7 +84,8 @@ def test_no_parameter_is_passed_over(url, path):
 )  # fmt: skip
 def test_a_sampling_parameter_changes_the_reply_as_it_does_in_python(url, model, option):
     plain = {"max_tokens": 60, "seed": 1}
-    reply, text = model.chat("hi", **plain | option), model.generate("hi", **plain | option)
+    reply = model.chat("hi", **plain | option)
+    text = model.generate("hi", **plain | option)
     assert reply.text != model.chat("hi", **plain).text
     assert whole(url, CHAT, option).choices[0].message.content == reply.text
     assert whole(url, RESPONSES, option).output_text == reply.text
