@@ -90,7 +90,8 @@ class _TextForm(choices.Form):
             return text, None
         entries: Sequence[pyengine.Logprob] = ()
         if len(tokens) > 1:
-            entries = (await self._model.score_job(tokens, alternatives=self._alternatives)).entries
+            score = await self._model.score_job(tokens, alternatives=self._alternatives)
+            entries = score.entries or ()
         # Nothing comes before the first token, so it has no probability.
         first = self._model.detokenize(tokens[:1])
         unscored = {"tokens": first, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}

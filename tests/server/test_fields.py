@@ -244,8 +244,8 @@ def test_dimensions_keep_the_first_values_at_length_one(url, model):
 
 @pytest.mark.parametrize("as_call", [False, True])
 def test_a_reply_that_fails_its_check_is_an_error(url, as_call):
-    # Nothing fits, but only the check can tell: a grammar has no look-ahead.
-    text = {"type": "string", "maxLength": 1, "pattern": "^(?!a)a$"}
+    # Nothing fits, but only the check can tell: a grammar has no back-references.
+    text = {"type": "string", "maxLength": 1, "pattern": r"^(a)\1$"}
     schema = SWITCH | {"type": "object", "properties": {"on": text}}
     forced = {"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"}
     asked = ONE_CALL | (forced if as_call else {"schema": schema})
