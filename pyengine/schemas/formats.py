@@ -13,7 +13,7 @@ _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _SECOND = r":[0-5][0-9](\.[0-9]{1,6})?"  # without a bound, a model may write zeros for ever
 _ZONE = f"(Z|[+-]{_MINUTE})"
 _TIME = f"{_MINUTE}{_SECOND}{_ZONE}"
-_PYTHON_TIME = f"{_MINUTE}({_SECOND})?{_ZONE}?"
+_LAX_TIME = f"{_MINUTE}({_SECOND})?{_ZONE}?"
 
 _COUNT = "[0-9]{1,6}"
 _HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
@@ -63,7 +63,7 @@ _STRINGS = {
     **dict.fromkeys(["ipv6interface", "ipv6network"], _IPV6_PREFIX),
     **dict.fromkeys(["ipvanyinterface", "ipvanynetwork"], f"{_IPV4_PREFIX}|{_IPV6_PREFIX}"),
     # Python's types need no seconds and no zone, which a model would have to invent.
-    "python time": _PYTHON_TIME,
-    "python date-time": f"{_DATE}[T ]{_PYTHON_TIME}",
+    "lax time": _LAX_TIME,
+    "lax date-time": f"{_DATE}[T ]{_LAX_TIME}",
 }
 STRING_PATTERNS = {name: rf"^(?:{pattern})\Z" for name, pattern in _STRINGS.items()}

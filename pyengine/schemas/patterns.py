@@ -21,7 +21,7 @@ ANY_TEXT = "(?s:.*)"
 _NO_SURROGATE = [(0, 0xD7FF), (0xE000, sys.maxunicode)]
 # JSON writes the other control characters only as \u escapes, which replies may not use.
 _WRITABLE_IN_JSON = [(8, 10), (12, 13), (0x20, 0x7E), (0x80, 0xD7FF), (0xE000, sys.maxunicode)]
-_MOST_COPIES = 100_000  # `regex` compiles x{n} to n copies of x
+_MOST_COPIES = 5_000  # `regex` compiles x{n} to n copies of x
 
 _SET = r"\[\^?\]?(?:\\.|[^\]\\])*\]"
 _TOKEN = re.compile(
@@ -116,7 +116,10 @@ def standard_pattern(pattern: str, unicode: bool) -> str:
 
     try:
         standard = _SCHEMA_TOKEN.sub(token, _CODE.sub(_python_code, pattern))
-        _Reader(standard, lambda atom, flags: "").read("")
+        reader = _Reader(standard, lambda atom, flags: "")
+        reader.read("")
+        if reader.copies > len(standard) + _MOST_COPIES:
+            raise ValueError("its repeats are too large")
         regex.compile(standard)
     except (regex.error, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"the schema's pattern {pattern!r:.80} cannot be read: {error}") from None
@@ -139,7 +142,7 @@ class _Reader:
         self._pattern = pattern
         self._characters = characters
         self._at = 0
-        self._copies = 0
+        self.copies = 0  # how many nodes there would be with each repeat written out
 
     def read(self, flags: str) -> _Group:
         whole = self._group(flags)
@@ -150,7 +153,7 @@ class _Reader:
     def _group(self, flags: str) -> _Group:
         """The alternatives up to the next closing parenthesis, or to the end."""
         alternatives: _Group = [[]]
-        copies_before_last = self._copies
+        copies_before_last = self.copies
         while token := self._next(flags):
             sequence = alternatives[-1]
             if token[0] == "|":
@@ -160,8 +163,8 @@ class _Reader:
             elif token["repeat"] and sequence:
                 sequence[-1] = self._repeated(sequence[-1], token, copies_before_last)
             elif not token["comment"]:
-                copies_before_last = self._copies
-                self._copies += 1
+                copies_before_last = self.copies
+                self.copies += 1
                 sequence.append(self._node(token, flags))
         return alternatives
 
@@ -203,9 +206,7 @@ class _Reader:
             most = int(token["most"]) if token["most"] else None
             if "," not in token[0]:
                 most = least
-        self._copies += (self._copies - copies_before) * max(least - 1, 0)
-        if self._copies > _MOST_COPIES:
-            raise ValueError("its repeats are too large")
+        self.copies += (self.copies - copies_before) * max(least - 1, 0)
         return f"(?:{_written(node, None, None)}){{{least},{'' if most is None else most}}}"
 
 

@@ -130,6 +130,10 @@ def _for_pydantic(hint: Any, enclosing: dict[Any, str]) -> Any:
         return rebuilt
     if (dataclasses.is_dataclass(hint) or _is_typed_dict(hint)) and not _is_pydantic(hint):
         return _record(hint, enclosing)
+    aliased = getattr(hint, "__value__", None) or getattr(hint, "__supertype__", None)
+    if aliased is not None and hint not in enclosing:  # a `type` statement, or a NewType
+        replaced = _for_pydantic(aliased, enclosing | {hint: ""})
+        return hint if replaced == aliased else replaced
     return hint
 
 

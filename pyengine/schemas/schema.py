@@ -52,7 +52,7 @@ class Schema:
 def schema_of(given: Mapping[str, Any], from_python: bool = False) -> Schema:
     """Equal schemas give the same object. `from_python` if it describes one of Python's types."""
     try:
-        text = json.dumps(dict(given), allow_nan=False)
+        text = json.dumps(dict(given), allow_nan=from_python)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from None
     return _schema_of_text(text, from_python)
@@ -61,7 +61,8 @@ def schema_of(given: Mapping[str, Any], from_python: bool = False) -> Schema:
 @lru_cache(maxsize=256)
 def _schema_of_text(text: str, from_python: bool) -> Schema:
     with compiling():
-        return Schema(standard_form(json.loads(text), from_python))
+        given = json.loads(text, parse_constant=lambda name: None)  # an infinite bound is none
+        return Schema(standard_form(given, from_python))
 
 
 @contextmanager

@@ -119,8 +119,14 @@ class _Converter:
             named[pattern] = {"allOf": [named[pattern], inner]} if pattern in named else inner
         if named:
             schema["patternProperties"] = named
-        if self._from_python and schema.get("format") in ("time", "date-time"):
-            schema["format"] = f"python {schema['format']}"
+        # zod calls its times by these names too, though its patterns may allow no zone.
+        says_how_it_ends = schema.get("pattern", "").endswith(r"\Z")
+        if schema.get("format") in ("time", "date-time") and (
+            self._from_python or says_how_it_ends
+        ):
+            schema["format"] = f"lax {schema['format']}"
+        if "enum" in schema or "const" in schema:
+            schema.pop("format", None)
 
 
 def _respelled(given: JsonSchema) -> JsonSchema:

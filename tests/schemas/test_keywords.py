@@ -39,6 +39,8 @@ CASES = [
         ({"$defs": {"a": DIGIT | {"$anchor": "digit"}}, "$ref": "#digit"}, [1], [10]),
         (array({"enum": ["a", "b"]}, uniqueItems=True), [["b", "a"], []], [["a", "a"]]),
         (text(format="time"), ["23:59:59.5+01:00"], ["23:59:59", "24:00:00Z"]),
+        (text(format="time", pattern=r"^\d\d:\d\d$"), ["09:30"], ["29:30", "09:30:00Z"]),
+        (text(format="time", enum=["9 am"]), ["9 am"], ["09:30:00Z"]),
         (text(format="ipv6"), ["::1", "1:2:3:4:5:6:7:8", "1::"], ["1::2::3", "1:2"]),
         (text(format="uri"), ["https://a.b:80/c?d=%20#e", "urn:a:b", "file:///a"], ["a b", "/a"]),
     ],

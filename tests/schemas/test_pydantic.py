@@ -7,6 +7,7 @@ import enum
 import fractions
 import ipaddress
 import json
+import math
 import pathlib
 import re
 import typing
@@ -18,6 +19,7 @@ import pydantic
 import pytest
 from pydantic import Field
 from support.grammars import accepts, random_reply
+from typing_extensions import TypeAliasType
 
 from pyengine import InvalidReplyError
 from pyengine.text.tools.definitions import define
@@ -176,6 +178,8 @@ def test_a_walk_through_the_schema_gives_a_valid_value(hint, example, constrain,
         (pydantic.AwareDatetime, [MOMENT], [MOMENT[:-1]]),
         (pydantic.HttpUrl, ["http://example.org"], ["ftp://example.org"]),
         (dict[int, int], [{"-1": 1}], [{"a": 1}]),
+        (list[TypeAliasType("Age", Annotated[int, {"minimum": 0}])], [[0]], [[-1]]),
+        (Annotated[float, Field(le=math.inf, examples=[math.inf])], [1.5], ["a"]),
     ],
 )
 def test_the_grammar_follows_the_type_beyond_its_schema(hint, good, bad, constrain, tokenizer):
