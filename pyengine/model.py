@@ -265,7 +265,8 @@ class Model:
 
     def close(self) -> None:
         """Stop all work, and give back the memory and the files."""
-        loaded, self._loaded = self._loaded, None
+        loaded = self._loaded
+        self._loaded = None
         if loaded:
             loaded.calls.close()
             self._files.close()

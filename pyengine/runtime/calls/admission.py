@@ -44,7 +44,8 @@ class Calls:
         self.scheduler.submit(requests)
 
     def close(self) -> None:
-        scheduler = self.scheduler
+        if (scheduler := self._scheduler) is None:  # another thread is closing it
+            return
         self._scheduler = None
         self.draft = None
         self.closed.set()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from pyengine.errors import Error, ModelFileError
@@ -25,12 +24,12 @@ _WINDOW_SHARE = 1 / 4  # of the budget
 _REFILL_AT = 3 / 4  # of the window
 
 
-@dataclass(eq=False)
 class _Item:
-    index: int
-    finish: Callable[[], object] | None = None  # None until all its requests are in the window
-    unfinished: int = 0
-    failed: bool = False
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.finish: Callable[[], object] | None = None  # set once all its requests are drawn
+        self.unfinished = 0
+        self.failed = False
 
 
 class Batch:

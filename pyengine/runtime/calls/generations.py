@@ -141,8 +141,9 @@ class Generations:
     def _tool_use(self, options: Options) -> ToolUse:
         from pyengine.text.tools import ToolUse
 
-        choice, parallel = options["tool_choice"], options["parallel_tool_calls"]
-        return ToolUse(self._template, options["tools"], choice, parallel)
+        return ToolUse(
+            self._template, options["tools"], options["tool_choice"], options["parallel_tool_calls"]
+        )
 
     def _generation(
         self,
@@ -155,7 +156,8 @@ class Generations:
         if len(tokens) == self._info.context_length and options["max_tokens"] != 0:
             problem = f"The input's {len(tokens)} tokens leave none for a reply"
             raise self._inputs.overflow(problem, advice)
-        tools, reasoning = (chat[1], chat[0].reasoning) if chat else (None, None)
+        prompt, tools = chat or (None, None)
+        reasoning = prompt.reasoning if prompt else None
         with shutdown.awaited_at_exit():
             constraint = self._grammars.constraint(options["schema"], tools, reasoning)
         working_bytes = matcher_bytes(constraint.grammar.text) if constraint else 0

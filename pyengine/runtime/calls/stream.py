@@ -88,7 +88,7 @@ class Stream:
         self.close()
 
     def _read(self, most: int | None = None) -> list[Delta]:
-        """Nothing only at the end."""
+        """Wait for unread deltas. The list is empty only when the stream has ended."""
         if not self._readable():
             with self._closing_on_error():
                 self._generation.progress.wait(self._readable)
@@ -107,7 +107,8 @@ class Stream:
         if not self._open:
             return []
         start = self._unread
-        deltas = self._generation.transcript.deltas[start : start + most if most else None]
+        end = None if most is None else start + most
+        deltas = self._generation.transcript.deltas[start:end]
         self._unread += len(deltas)
         if not deltas or self._model_closed.is_set():
             self._check()

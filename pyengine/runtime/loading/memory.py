@@ -44,6 +44,7 @@ def estimate(
 
 
 def _resident_weights(tensors: Iterable[Tensor], plan: Plan, context_length: int) -> int:
+    """All of each tensor, but of a mapped embedding table only the rows that a context reads."""
     operations = [operation for phase in plan.phases for operation in phase.operations]
     looked_up = {each.weights[0].name for each in operations if each.kernel is Kernel.EMBED}
     looked_up -= {

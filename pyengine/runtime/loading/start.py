@@ -61,9 +61,8 @@ def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     info = fit.info()
     runner = scheduler.runner
     sequence_bytes = partial(state_bytes, runner.layout, rows=runner.rows)
-    calls = Calls(
-        scheduler, drafts, Budget(scheduler.pool, sequence_bytes, info, strict=fit.strict)
-    )
+    budget = Budget(scheduler.pool, sequence_bytes, info, strict=fit.strict)
+    calls = Calls(scheduler, drafts, budget)
     inputs = Inputs(info, tokenizer)
     recommended = recommended_options(checkpoint)
     suppressed = suppressed_tokens(checkpoint, info.vocabulary_size)
@@ -80,8 +79,8 @@ def _schedule(
         from pyengine.runtime.store import PrefixStore
 
         store = PrefixStore(Path(cache_dir).expanduser(), model.identity(), model.plan.layout)
-    budget = state_limit if fit.strict else PREFIX_BUDGET
-    scheduler = Scheduler(model.build(), state_limit, budget, store)
+    prefix_budget = state_limit if fit.strict else PREFIX_BUDGET
+    scheduler = Scheduler(model.build(), state_limit, prefix_budget, store)
     drafts = None
     if draft:
         from pyengine.runtime.draft_model import DraftModel
