@@ -150,7 +150,10 @@ class Grammars:
         if grammar is None:
             return None
         index = self._indexed()
-        limits = LLParserLimits(verbose_errors=False)
+        # The defaults are too low for a password's pattern: four look-aheads and a length.
+        limits = LLParserLimits(
+            verbose_errors=False, step_lexer_fuel=2_000_000, initial_lexer_fuel=5_000_000
+        )
         matcher = LLMatcher(index.trie, grammar.text, log_level=0, limits=limits)
         if matcher.is_error():
             raise refusal(matcher.get_error())

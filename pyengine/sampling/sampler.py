@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyengine.arguments import checked_token_id
 from pyengine.errors import Error
 from pyengine.native.graph import Floats
 from pyengine.sampling.logprobs import likeliest
@@ -45,10 +46,7 @@ class Sampler:
         """`options` come from `resolve_options`."""
         biases = options["logit_bias"]
         for token in biases:
-            if not 0 <= token < vocabulary_size:
-                raise ValueError(
-                    f"logit_bias names token {token}, but ids run from 0 to {vocabulary_size - 1}"
-                )
+            checked_token_id(token, vocabulary_size, "logit_bias token")
         seed = options["seed"]
         self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
         self._options = options
