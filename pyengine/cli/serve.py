@@ -9,6 +9,9 @@ import pyengine
 from pyengine.cli import cluster, loading, options, terminal, values
 from pyengine.server.settings import LIMITS, Settings, without_chat_options
 
+# Of a memory limit: the web framework, as measured on Linux, and the JSON that is being written.
+SERVER_MEMORY = "35MB"
+
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
@@ -60,7 +63,7 @@ def run(args: Namespace) -> None:
         raise ModuleNotFoundError(
             f"the server needs {error.name}; in pyengine's folder, run: pip install '.[server]'"
         ) from None
-    with listen(settings) as listener, loading.load(args) as model:
+    with listen(settings) as listener, loading.load(args, reserved_memory=SERVER_MEMORY) as model:
         _try_defaults(model, options.chosen_options(args))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"

@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -189,6 +190,17 @@ def test_memory_does_not_grow_with_the_number_of_choices(url, stream):
 
     peak(1)  # imports
     assert peak(64) < 2 * peak(16)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_choices_with_logprobs_stay_within_the_memory_limit(folder, tmp_path):
+    body = {"messages": [{"role": "user", "content": "hi"}], "n": 16, "top_logprobs": 20}
+    body |= {"max_tokens": 600, "ignore_eos": True}
+    with server_process(tmp_path, "-m", folder, "--memory-limit", "150MB") as (process, url):
+        status, completion = fetch(url, CHAT, body)
+        peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    assert (status, completion["usage"]["completion_tokens"]) == (200, 16 * 600)
+    assert int(peak) * 1024 < 150e6
 
 
 def test_long_choices_with_logprobs_run_one_by_one(url):
