@@ -94,23 +94,6 @@ class Checkpoint:
         for file in self.files:
             file.verify()
 
-    def fingerprint(self) -> str:
-        """A key that changes when the weights may have: a copy of a file counts as another.
-
-        It reads no more than the ends of each file, and the tensors that were replaced.
-        """
-        import hashlib
-
-        digest = hashlib.sha256(repr(list(self.tensors.values())).encode())
-        for file in self.files:
-            digest.update(f"{file.size} {file.modified}".encode())
-            view = file.view()
-            for start in (0, file.size // 2, max(0, file.size - 4096)):
-                digest.update(view[start : start + 4096])
-        for name in sorted(self.replaced):
-            digest.update(self.tensors[name].data.data)
-        return digest.hexdigest()[:32]
-
     def close(self) -> None:
         """Close the files. Arrays that were handed out stay valid."""
         for file in self.files:

@@ -14,7 +14,6 @@ from pyengine.checkpoints.choosing import (
     is_gguf,
     model_files,
 )
-from pyengine.checkpoints.choosing import TOKENIZER_FILES as TOKENIZER_FILES
 from pyengine.checkpoints.containers import read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled

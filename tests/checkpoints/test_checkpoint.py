@@ -63,12 +63,11 @@ def test_missing_names_are_named(path):
         checkpoint.with_state_dict({"a.x": np.ones((4, 2))})
 
 
-def test_replacing_tensors_leaves_the_original_and_changes_the_fingerprint(path):
+def test_replacing_tensors_leaves_the_original(path):
     original = open_checkpoint(path)
-    ones, zeros = (original.with_state_dict({"a.x": np.full((2, 4), v, "f4")}) for v in (1, 0))
+    ones = original.with_state_dict({"a.x": np.ones((2, 4), "f4")})
     np.testing.assert_equal(ones.state_dict(), ARRAYS | {"a.x": np.ones((2, 4))})
     np.testing.assert_equal(original.state_dict(), ARRAYS)
-    assert len({checkpoint.fingerprint() for checkpoint in (original, ones, zeros)}) == 3
 
 
 def test_only_writable_replacements_are_copied(path):
@@ -80,18 +79,11 @@ def test_only_writable_replacements_are_copied(path):
     assert np.shares_memory(replaced.tensors["a.yy"].numpy(), mapped)
 
 
-def test_the_fingerprint_lasts_until_the_file_changes(path):
-    before = open_checkpoint(path).fingerprint()
-    assert open_checkpoint(path).fingerprint() == before
-    write_gguf(path, ARRAYS | {"a.yy": np.ones((2, 4), np.float32)})
-    assert open_checkpoint(path).fingerprint() != before
-
-
 @pytest.mark.parametrize("kept", [0, None])
 def test_a_file_that_is_truncated_or_overwritten_is_noticed(path, kept):
     checkpoint = open_checkpoint(path)
     path.write_bytes(path.read_bytes()[:kept])
-    for use in checkpoint.verify, checkpoint.state_dict, checkpoint.fingerprint:
+    for use in checkpoint.verify, checkpoint.state_dict:
         with pytest.raises(ModelFileError, match="truncated or overwritten"):
             use()
 

@@ -96,7 +96,7 @@ def test_a_speech_model_opens_and_says_why_it_cannot_generate(tmp_path, gzip):
     checkpoint = open_checkpoint(path)
     assert checkpoint.metadata == {"target": "nemo.asr.EncDecCTCModel", "eps": 1e-6, "name": "1e3"}
     np.testing.assert_equal(checkpoint.state_dict(), WEIGHTS)
-    assert checkpoint.fingerprint() == open_checkpoint(path).fingerprint()
+    assert {file.modified for file in checkpoint.files} == {path.stat().st_mtime_ns}
     assert list(tmp_path.iterdir()) == [path]
     with pytest.raises(UnsupportedModelError, match=r"EncDecCTCModel.*open_checkpoint"):
         as_language_model(checkpoint)
