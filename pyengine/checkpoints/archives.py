@@ -185,7 +185,8 @@ def refuse_expansion(what: str, stored_bytes: int, full_bytes: int) -> None:
 
 
 def mapped_spool(spool: IO[bytes], packed: Region) -> Region:
-    """Map a nameless temporary file. It takes its source's date, to keep fingerprints stable."""
+    """Map a nameless temporary file. It takes its source's date, so cached prompts stay valid."""
     spool.flush()
-    os.utime(spool.fileno(), ns=(packed.file.modified, packed.file.modified))
-    return MappedFile(packed.name, spool).whole
+    unpacked = MappedFile(packed.name, spool)
+    unpacked.modified = packed.file.modified
+    return unpacked.whole

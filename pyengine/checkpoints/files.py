@@ -35,7 +35,8 @@ class MappedFile:
         self.name = name
         self._descriptor = os.dup(stream.fileno())
         self._release = weakref.finalize(self, os.close, self._descriptor)
-        self.size, self.modified = self._status()
+        self._first_status = self._status()
+        self.size, self.modified = self._first_status
         self._bytes = memoryview(map_file(self._descriptor) if self.size else b"")
 
     @classmethod
@@ -57,7 +58,7 @@ class MappedFile:
             raise ValueError(f"The checkpoint {self.name} is closed.")
         mapping = self._bytes.obj
         faulted = isinstance(mapping, GuardedMap) and mapping.faulted
-        if faulted or self._status() != (self.size, self.modified):
+        if faulted or self._status() != self._first_status:
             raise ModelFileError(
                 f"{self.name} was truncated or overwritten while it was open. Load it again."
             )

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.choosing import WEIGHT_SUFFIXES, Wanted, is_gguf
+from pyengine.checkpoints.copies import find_copy
 from pyengine.checkpoints.folders import open_path
 from pyengine.checkpoints.gguf_dialects import restate_gguf
 
@@ -82,9 +83,11 @@ def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
 def _open(source: Source, revision: str | None, wanted: Wanted, check: Check | None) -> Checkpoint:
     if not is_hub_id(source, wanted.file):
         return _open_local(source, revision, wanted)
+    repository, tag = split_tag(str(source), wanted.file)
+    if copy := find_copy(repository, revision, tag):
+        return open_path(copy, wanted)
     from pyengine.checkpoints.hub import locate
 
-    repository, tag = split_tag(str(source), wanted.file)
     model = locate(repository, revision, wanted._replace(tag=tag))
     if tag and wanted.weights and not is_gguf(model.file):
         raise FileNotFoundError(

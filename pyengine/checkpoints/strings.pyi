@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Iterator
 
-def end_of_strings(data: memoryview, position: int, count: int, width: int) -> int:
+def end_of_strings(data: bytes | memoryview, position: int, count: int, width: int) -> int:
     """Where `count` strings end, each after a length of `width` bytes. Past the data if cut."""
 
 def decode_strings(encoded: bytes, width: int) -> Iterator[str]: ...

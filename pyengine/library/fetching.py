@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,16 +15,13 @@ from pyengine.checkpoints import (
     Checkpoint,
     Source,
     Tensor,
-    as_language_model,
-    gguf_reader,
+    copies,
     is_hub_id,
     open_checkpoint,
 )
 from pyengine.checkpoints.choosing import Wanted, is_gguf, tagged
-from pyengine.checkpoints.files import MappedFile
 from pyengine.checkpoints.sources import split_tag
-from pyengine.errors import UnsupportedModelError
-from pyengine.library import copies
+from pyengine.errors import Error
 from pyengine.text import load_tokenizer
 
 if TYPE_CHECKING:
@@ -55,16 +50,18 @@ def pull(
             f'pull takes a hub id such as "owner/name", and {source} is taken for a local path.'
         )
     repository, tag = split_tag(source, file)
-    copy = copies.find(repository, revision, tag)
+    copy = copies.find_copy(repository, revision, tag)
     if copy and not copies.has_commit(copy):
         return copy
-    request = partial(Request, repository, revision, Wanted(file, tag), overrides)
+    plan = partial(_plan, repository, revision, Wanted(file, tag), overrides)
     try:
-        latest = request(refresh=True)
+        latest = plan(refresh=True)
     except ConnectionError:
-        cached = copy or request().fetch(None, threads)
+        cached = copy or plan().fetch(None, threads)
         log.warning("Keeping the cached %s: the hub cannot be asked for a later one.", source)
         return cached
+    if latest.model.is_cached:
+        latest.model.download()  # which adds missing companions, and moves the branch on
     return latest.fetch(partial(_require_runnable, overrides=overrides), threads)
 
 
@@ -79,10 +76,7 @@ def open_model(
 ) -> Checkpoint:
     """As `open_checkpoint`, but a type that the repository lacks is converted once and kept."""
     found = _resolve(source, file, revision, overrides)
-    if isinstance(found, Checkpoint):
-        return found
-    path = found.fetch(check, threads)
-    return open_checkpoint(path) if found.conversion else found.model.open()
+    return found if isinstance(found, Checkpoint) else found.open(check, threads)
 
 
 def open_headers(
@@ -96,9 +90,7 @@ def open_headers(
     found = _resolve(source, file, revision, overrides)
     if isinstance(found, Checkpoint):
         return found
-    if found.model.is_cached and not found.conversion:
-        return found.model.open()
-    return found.headers() or open_model(source, file=file, revision=revision)
+    return found.headers() or found.open(check=None, threads=None)
 
 
 def kept_matrices(
@@ -117,9 +109,9 @@ def kept_matrices(
     """
     if not is_hub_id(source) or file is not None or split_tag(str(source))[1]:
         return None, {}
-    from pyengine.architectures.export import as_gguf
     from pyengine.checkpoints.hub import locate
     from pyengine.conversion.recipes import matrix_types, recipe_named
+    from pyengine.library.converting import make_copy
 
     model = locate(str(source), revision, Wanted())
     reordered = as_gguf(network).tensors
@@ -132,83 +124,101 @@ def kept_matrices(
     if not types or is_gguf(model.file) or tagged(model.commit.sizes, quantize):
         return None, {}
     try:
-        copy = open_checkpoint(copies.make(model, quantize, threads))
-    except (OSError, UnsupportedModelError) as error:
+        copy = open_checkpoint(make_copy(model, quantize, threads))
+    except (OSError, Error) as error:
         log.info("Quantizing %s in memory, because no copy can be kept: %s", source, error)
         return None, {}
     kept = (tensor for name, tensor in copy.tensors.items() if tensor.dtype == types.get(name))
     return copy, {tensor.name: tensor for tensor in kept}
 
 
-class Request:
-    """A model on the hub, and the type to convert it to if the repository lacks the one named."""
+class Download:
+    """A model that runs as the hub has it."""
 
-    def __init__(
-        self,
-        repository: str,
-        revision: str | None,
-        wanted: Wanted,
-        overrides: Overrides,
-        *,
-        refresh: bool = False,
-    ) -> None:
-        from pyengine.checkpoints.hub import locate
-
-        self.model: HubModel = locate(repository, revision, wanted, refresh=refresh)
-        self.conversion = None if is_gguf(self.model.file) else wanted.tag
+    def __init__(self, model: HubModel, overrides: Overrides) -> None:
+        self.model = model
         self._overrides = overrides
-        self._refresh = refresh
-        if self.conversion:
-            _require_convertible(repository, self.conversion)
 
     def headers(self) -> Checkpoint | None:
-        """Those of the file that will be run. None if the container has no index."""
-        model = self.model
-        if model.is_cached and self.conversion:
-            with model.open() as original:
-                return _converted_headers(original, self.conversion)
+        """Those of the file that will be run. None if its container has no index."""
+        if self.model.is_cached:
+            return self.model.open()
         # The config refuses most models that cannot run, with no request for each of their shards.
-        if model.companions():
-            config = model.configuration()
+        if self.model.companions():
+            config = self.model.configuration()
             if "model_type" in config.metadata:
                 require_supported(config, overrides=self._overrides)
-        headers = model.headers()
-        if headers and self.conversion:
-            return _converted_headers(headers, self.conversion)
-        return headers
+        return self.model.headers()
 
     def fetch(self, check: Check | None, threads: int | None) -> Path:
-        """Do what is left of downloading and converting. `check` sees the headers first."""
-        model = self.model
-        if self.conversion and (copy := copies.path_of(model, self.conversion)).is_file():
-            return copy
-        if (self.conversion or not model.is_cached) and (headers := self.headers()) and check:
+        """Do what is left to get the file. `check` sees the headers first."""
+        if not self.model.is_cached:
+            self._inspect(check)
+            self.model.download()
+        return self.model.path
+
+    def open(self, check: Check | None, threads: int | None) -> Checkpoint:
+        self.fetch(check, threads)
+        return self.model.open()
+
+    def _inspect(self, check: Check | None) -> None:
+        if (headers := self.headers()) and check:
             check(headers)
-        if self._refresh or not model.is_cached:
-            model.download()
-        return copies.make(model, self.conversion, threads) if self.conversion else model.path
+
+
+class Conversion(Download):
+    """A model that runs as a copy, since its repository lacks the type that was named."""
+
+    def __init__(self, model: HubModel, quantize: str) -> None:
+        from pyengine.library.converting import require_convertible
+
+        require_convertible(model.commit.repository, quantize)
+        super().__init__(model, overrides=None)  # one load's overrides must not outlive it
+        self._quantize = quantize
+
+    def headers(self) -> Checkpoint | None:
+        from pyengine.library.converting import converted_headers
+
+        original = super().headers()
+        return original and converted_headers(original, self._quantize)
+
+    def fetch(self, check: Check | None, threads: int | None) -> Path:
+        from pyengine.library.converting import copy_path, make_copy
+
+        if not copies.is_sound(copy_path(self.model, self._quantize)):
+            self._inspect(check)
+        return make_copy(self.model, self._quantize, threads)
+
+    def open(self, check: Check | None, threads: int | None) -> Checkpoint:
+        return open_checkpoint(self.fetch(check, threads))
+
+
+def _plan(
+    repository: str,
+    revision: str | None,
+    wanted: Wanted,
+    overrides: Overrides,
+    *,
+    refresh: bool = False,
+) -> Download:
+    from pyengine.checkpoints.hub import locate
+
+    model = locate(repository, revision, wanted, refresh=refresh)
+    if wanted.tag and not is_gguf(model.file):
+        return Conversion(model, wanted.tag)
+    return Download(model, overrides)
 
 
 def _resolve(
     source: Source, file: str | None, revision: str | None, overrides: Overrides
-) -> Checkpoint | Request:
+) -> Checkpoint | Download:
     """A path or a kept copy opens at once, without the hub or its cache."""
     if not is_hub_id(source, file):
         return open_checkpoint(source, file=file, revision=revision)
     repository, tag = split_tag(str(source), file)
-    if copy := copies.find(repository, revision, tag):
+    if copy := copies.find_copy(repository, revision, tag):
         return open_checkpoint(copy)
-    return Request(repository, revision, Wanted(file, tag), overrides)
-
-
-def _require_convertible(repository: str, tag: str) -> None:
-    from pyengine.conversion import QUANTIZE_TYPES
-
-    if tag.upper() not in QUANTIZE_TYPES:
-        raise ValueError(
-            f"{repository} has no {tag} file, and its weights can be converted only to "
-            f"{', '.join(QUANTIZE_TYPES)}. A branch or commit is named with `revision`."
-        )
+    return _plan(repository, revision, Wanted(file, tag), overrides)
 
 
 def _require_runnable(headers: Checkpoint, overrides: Overrides) -> None:
@@ -216,17 +226,3 @@ def _require_runnable(headers: Checkpoint, overrides: Overrides) -> None:
     if not in_gguf and not any(".lora_" in name for name in headers.tensors):
         describe(headers, overrides=overrides)
         load_tokenizer(headers)
-
-
-def _converted_headers(original: Checkpoint, quantize: str) -> Checkpoint:
-    from pyengine.conversion.recipes import recipe_named
-    from pyengine.conversion.to_gguf import gguf_layout
-
-    checkpoint = as_language_model(original)
-    network = describe(checkpoint)
-    layout = gguf_layout(network, load_tokenizer(checkpoint), checkpoint, recipe_named(quantize))
-    name = f"{original.name}-{quantize.upper()}"
-    with tempfile.TemporaryFile() as spool:
-        spool.write(layout.header)
-        spool.flush()
-        return replace(gguf_reader.read_header(MappedFile(name, spool).whole), name=name)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyengine.checkpoints import open_checkpoint
+from pyengine.checkpoints import copies, open_checkpoint
 from pyengine.checkpoints.choosing import (
     INDEX_SUFFIX,
     is_gguf,
@@ -26,7 +26,6 @@ from pyengine.checkpoints.hub import HubModel
 from pyengine.checkpoints.hub.commits import Commit, cache_folder, cache_root
 from pyengine.checkpoints.sources import REPOSITORY, split_tag
 from pyengine.errors import Error
-from pyengine.library import copies
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedFileInfo, CachedRevisionInfo, HFCacheInfo
@@ -49,10 +48,11 @@ def list_models() -> list[CachedModel]:
     ]
     # A file that several commits share is stored once, and is listed under the latest.
     distinct: dict[Path, CachedModel] = {}
-    for repository in _scan().repos:
-        for revision in sorted(repository.revisions, key=lambda each: bool(each.refs)):
-            for model in _models_of(repository.repo_id, revision.commit_hash):
-                distinct[model.path.resolve()] = model
+    snapshots = cache_root().glob("models--*--*/snapshots/*")
+    for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime):
+        repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+        for model in _models_of(repository, snapshot.name):
+            distinct[model.path.resolve()] = model
     return sorted([*models, *distinct.values()], key=lambda model: (model.name.lower(), model.path))
 
 
@@ -67,14 +67,13 @@ def remove_model(name: str, *, keep_copies: bool = False, dry_run: bool = False)
         raise ValueError(f"Only cached models are deleted, by names like owner/name; not {name}.")
     kept = [] if keep_copies else _copies_named(repository, tag)
     doomed = {path: path.lstat().st_size for path in kept}
-    wanted = cache_folder(repository).name.lower()
-    folders = [path for path in cache_root().glob("models--*") if path.name.lower() == wanted]
-    cache = _scan()
-    real = {folder.name for folder in folders if not folder.is_symlink()}
-    cache = replace(cache, repos=frozenset(r for r in cache.repos if r.repo_path.name in real))
-    revisions = [revision for each in cache.repos for revision in each.revisions]
-    files = [file for revision in revisions for file in _files_tagged(revision, tag)] if tag else []
-    doomed |= _sizes(files) if tag else {folder: _size_of(folder) for folder in folders}
+    folders = _folders_named(repository)
+    cache = _scan(folders)
+    if tag:
+        files = [file for revision in _revisions(cache) for file in _files_tagged(revision, tag)]
+        doomed |= _sizes(files)
+    else:
+        doomed |= {folder: _size_of(folder) for folder in folders}
     if not doomed:
         raise FileNotFoundError(f"No cached model is named {name}. `pyengine list` shows them.")
     if dry_run:
@@ -90,14 +89,25 @@ def remove_model(name: str, *, keep_copies: bool = False, dry_run: bool = False)
     return doomed
 
 
-def _scan() -> HFCacheInfo:
-    """The cached repositories of models."""
+def _folders_named(repository: str) -> list[Path]:
+    """The hub ignores case, so one repository may be cached under several spellings."""
+    wanted = cache_folder(repository).name.lower()
+    return [path for path in cache_root().glob("models--*") if path.name.lower() == wanted]
+
+
+def _scan(folders: list[Path]) -> HFCacheInfo:
+    """The hub's cache as if it had only these repositories: another may share a commit's hash."""
     from huggingface_hub import HFCacheInfo, scan_cache_dir
 
-    if not cache_root().is_dir():
+    names = {folder.name for folder in folders if not folder.is_symlink()}
+    if not names:
         return HFCacheInfo(0, frozenset(), frozenset(), [])
     cache = scan_cache_dir(cache_root())
-    return replace(cache, repos=frozenset(r for r in cache.repos if r.repo_type == "model"))
+    return replace(cache, repos=frozenset(r for r in cache.repos if r.repo_path.name in names))
+
+
+def _revisions(cache: HFCacheInfo) -> list[CachedRevisionInfo]:
+    return [revision for repository in cache.repos for revision in repository.revisions]
 
 
 def _models_of(repository: str, sha: str) -> Iterator[CachedModel]:
@@ -175,8 +185,7 @@ def _delete_files(cache: HFCacheInfo, files: list[CachedFileInfo]) -> None:
 
 
 def _delete_repositories(cache: HFCacheInfo, folders: list[Path]) -> None:
-    commits = (revision.commit_hash for each in cache.repos for revision in each.revisions)
-    cache.delete_revisions(*commits).execute()
+    cache.delete_revisions(*(each.commit_hash for each in _revisions(cache))).execute()
     for folder in folders:  # the hub's library passes over a repository that it finds damaged
         if folder.is_symlink():
             folder.unlink()

@@ -10,6 +10,7 @@ import pytest
 from support.containers import write_gguf
 
 from pyengine.checkpoints import Checkpoint, Tensor, open_checkpoint
+from pyengine.checkpoints.files import MappedFile
 from pyengine.errors import ModelFileError
 
 ARRAYS = {name: np.full((2, 4), 1 + len(name), np.float32) for name in ("a.x", "a.yy", "b.zzz")}
@@ -86,6 +87,21 @@ def test_a_file_that_is_truncated_or_overwritten_is_noticed(path, kept):
     for use in checkpoint.verify, checkpoint.state_dict:
         with pytest.raises(ModelFileError, match="truncated or overwritten"):
             use()
+
+
+@pytest.mark.parametrize("copy", [Tensor.floats, lambda tensor: tensor.transposed().numpy()])
+def test_no_copy_comes_from_a_file_that_is_cut_while_it_is_read(tmp_path, monkeypatch, copy):
+    def look_and_then_cut(file):
+        view = look(file)
+        os.truncate(path, 0)
+        return view
+
+    path = write_gguf(tmp_path / "m.gguf", {"a": np.ones((256, 256), np.float16)})
+    tensor = open_checkpoint(path).tensors["a"]
+    look = MappedFile.view
+    monkeypatch.setattr(MappedFile, "view", look_and_then_cut)
+    with pytest.raises(ModelFileError, match="truncated or overwritten"):
+        copy(tensor)
 
 
 def test_a_file_that_is_replaced_by_renaming_stays_usable(path):

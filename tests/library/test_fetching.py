@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
+from support.adapters import random_factors, write_peft
 from support.containers import read_hub, torch_bytes, write_gguf, written
 from support.hub import COMMIT, NEWER
 from support.models import tiny_model, write_safetensors
@@ -200,3 +203,45 @@ def test_the_first_releases_copy_is_found_and_its_leftovers_swept(hub, original,
     assert main(["pull"]) == 0
     assert not hub.requests and list(folder.iterdir()) == [copy]
     assert pyengine.remove_model("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0").keys() == {copy}
+
+
+def test_a_copy_opens_by_name_wherever_a_source_does(hub):
+    copy = pyengine.pull("o/m:Q8_0")
+    hub.stop()
+    pyengine.remove_model("o/m", keep_copies=True)
+    assert pyengine.open_checkpoint("o/m:Q8_0").files[0].name == str(copy)
+    assert pyengine.load_tokenizer("o/m:Q8_0").encode("a")
+
+
+def test_a_copy_that_was_cut_short_is_made_again(hub, tmp_path):
+    expected = logits("o/m:Q8_0")
+    os.truncate(copies(tmp_path)[0], 50_000)
+    np.testing.assert_array_equal(logits("o/m:Q8_0"), expected)
+
+
+def test_pull_mends_a_download_that_was_cut_short(hub, original):
+    os.truncate(pyengine.pull("o/m"), 50_000)
+    with pytest.raises(pyengine.ModelFileError, match="incomplete"):
+        pyengine.load("o/m")
+    assert pyengine.pull("o/m").read_bytes() == (original / "model.safetensors").read_bytes()
+
+
+def test_quantize_still_takes_a_repository_without_a_tokenizer(hub, original):
+    files = hub.commits[COMMIT]
+    hub.commits[COMMIT] = {name: files[name] for name in ("config.json", "model.safetensors")}
+    expected = logits(original, quantize="Q8_0")
+    np.testing.assert_array_equal(logits("o/m", quantize="Q8_0", tokenizer=original), expected)
+
+
+def test_a_hub_that_limits_requests_does_not_stop_a_cached_model(hub, original):
+    for name in hub.commits[COMMIT]:
+        hf_hub_download("o/m", name)
+    hub.refusal = 429
+    np.testing.assert_array_equal(logits("o/m"), logits(original))
+    assert pyengine.pull("o/m:Q8_0").is_file()
+
+
+def test_an_adapter_can_be_pulled(empty_hub, tmp_path):
+    write_peft(tmp_path / "adapter", random_factors("llama"))
+    empty_hub.publish(tmp_path / "adapter")
+    assert pyengine.pull("o/adapter").name == "adapter_model.safetensors"

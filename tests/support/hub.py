@@ -22,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0].removeprefix("/api/models")
         _, _, name, _, revision, file = [*path.split("/", 5), "", "main", ""][:6]
         hub, token = self.server, self.headers["Authorization"]
+        if hub.refusal:
+            return self.reply(hub.refusal)
         if token == "Bearer expired":
             return self.reply(401, message="Invalid credentials in Authorization header")
         if name == "absent" or (name == "private" and token != "Bearer good"):
@@ -69,6 +71,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     head = COMMIT
     takes_ranges = True
+    refusal = 0  # the status of every reply, if it is set
     sent = 0  # bytes of files
 
     @property

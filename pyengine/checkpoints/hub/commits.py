@@ -81,7 +81,9 @@ class Commit:
         return cache_folder(self.repository) / "snapshots" / self.sha
 
     def holds(self, name: str) -> bool:
-        return (self.snapshot / name).is_file()
+        """Not if the hub says that the file has another size."""
+        path = self.snapshot / name
+        return path.is_file() and self.sizes.get(name, 0) in (0, path.stat().st_size)
 
     def fetch(self, name: str) -> Path:
         if self.holds(name):
@@ -89,7 +91,9 @@ class Commit:
         from huggingface_hub import hf_hub_download
 
         with explaining(self.repository, self.sha):
-            return Path(hf_hub_download(self.repository, name, revision=self.sha))
+            damaged = (self.snapshot / name).exists()
+            path = hf_hub_download(self.repository, name, revision=self.sha, force_download=damaged)
+        return Path(path)
 
     def record(self) -> None:
         """Note the list of files and point the revision here, to spare all later requests."""

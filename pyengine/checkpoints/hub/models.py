@@ -134,7 +134,8 @@ class HubModel:
             logger.info("Fetching %s of %s%s, once", self.file, self.commit.repository, amount)
         for name in self.companions() + parts:
             self.commit.fetch(name)
-        self.commit.record()  # last, so that a branch never leads to half a model
+        with contextlib.suppress(OSError):  # a cache that is read-only serves all the same
+            self.commit.record()  # last, so that a branch never leads to half a model
 
     def _listed_parts(self) -> list[str]:
         parts = self.parts()
