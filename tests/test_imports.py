@@ -28,6 +28,7 @@ ORDER = [
     {"schemas"},
     {"checkpoints"},
     {"native"},
+    {"arguments"},
     {"errors", "version"},
 ]
 RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
