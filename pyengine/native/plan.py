@@ -82,6 +82,14 @@ class Plan:
         self.layout, self.state_places = _lay_out_state(operations, kv_type)
         self.buffers = _Buffers(order, inputs, rows)
 
+    @property
+    def given_width(self) -> int:
+        """Of the rows that a segment may give in place of tokens; 0 if it takes none."""
+        operations = (operation for phase in self.phases for operation in phase.operations)
+        return max(
+            (each.width for each in operations if each.kernel is Kernel.SUBSTITUTE), default=0
+        )
+
     def with_outputs(self, outputs: Sequence[Value]) -> Plan:
         return Plan(outputs, inputs=self.inputs, kv_type=self.kv_type, rows=self.rows)
 

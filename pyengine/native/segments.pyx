@@ -22,12 +22,11 @@ cdef class StepBuilder:
         self.step.summaries = <float *>binder.allocate(SUMMARY_FLOATS * sizeof(float))
         self.step.summary_floats = SUMMARY_FLOATS
         self.input_buffers = [binder.view(value) for value in plan.inputs]
+        self.given_width = plan.given_width
         self.token_limit = self.position_limit = MAX_POSITIONS
         for phase in plan.phases:
             for operation in phase.operations:
-                if operation.kernel is Kernel.SUBSTITUTE:
-                    self.given_width = max(self.given_width, operation.width)
-                elif operation.kernel is Kernel.EMBED:
+                if operation.kernel is Kernel.EMBED:
                     [by_position] = operation.sizes
                     entries = operation.weights[0].shape[0]
                     if by_position:

@@ -30,7 +30,7 @@ class Batcher:
         self._prefill_steps: Counter[Outputs] = Counter()
 
     def next_batch(self, ready: list[Entry], *, streaming: bool) -> Batch:
-        """`streaming`: some stream waits for this step. OSError means a lack of memory."""
+        """`streaming`: a reply waits for this step. OSError means a lack of memory."""
         self.steps += 1
         # A step gives one set of outputs, so the sets take turns.
         outputs = min((e.outputs for e in ready), key=lambda each: self._last_steps.get(each, 0))
@@ -76,8 +76,9 @@ class Batcher:
             if entry.state.layout.recurrent_bytes:  # it can be kept only between steps
                 end = min([end, *(mark for mark in entry.marks if mark > start)])
             if block := block_around(request.insets, end):
-                if block.start <= start and entry is prompts[0]:  # it needs a step of its own
-                    return {entry: block.end - start}
+                if block.start <= start and entry is prompts[0]:  # it cannot wait for more room
+                    count = block.end - start
+                    return (counts if len(streams) + count <= self._rows else {}) | {entry: count}
                 end = block.start
             if end > start:
                 counts[entry] = end - start

@@ -38,7 +38,8 @@ class Inset:
         return digest.digest()
 
 
-def check_insets(insets: Sequence[Inset], length: int, step_rows: int) -> None:
+def check_insets(insets: Sequence[Inset], length: int, step_rows: int, width: int) -> None:
+    """`width` is that of the rows which the model takes in place of tokens."""
     previous_end = 0
     for inset in insets:
         if not previous_end <= inset.start < inset.end <= length:
@@ -49,6 +50,8 @@ def check_insets(insets: Sequence[Inset], length: int, step_rows: int) -> None:
             each is not None and len(each) != count for each in (inset.rows, inset.rope_offsets)
         ):
             raise ValueError(f"An inset of {count} tokens needs a row for each")
+        if inset.rows is not None and inset.rows.shape[1] != width:
+            raise ValueError(f"The model takes no rows that are {inset.rows.shape[1]} wide")
         if inset.bidirectional and count > step_rows:
             raise ValueError(f"{count} tokens must see each other, but a step takes {step_rows}")
 

@@ -25,6 +25,7 @@ class StepRunner(Protocol):
 
     layout: StateLayout
     rows: int  # the most tokens in one step
+    given_width: int  # of the rows that it takes in place of tokens; 0 if it takes none
     stages: int  # how many steps it can work on at once
 
     @property
@@ -59,6 +60,7 @@ class Runner:
         self.plan = plan
         self.layout = plan.layout
         self.rows = plan.rows
+        self.given_width = plan.given_width
         self.verify = verify
         self.allocator = LocalAllocator()
         self._values = values

@@ -110,18 +110,20 @@ class Scheduler:
 
     def _admit(self) -> None:
         self._may_admit = False
-        smallest_refused = math.inf
+        full = False
+        shortest_refused = math.inf  # of those that may displace others
         for entry in self._turns.next_in_line():
             may_displace = self._turns.may_displace(entry)
             length = len(entry.request.tokens)
-            # Only a new call may pass a request that lacks room, and only with a shorter one.
-            if smallest_refused < math.inf and not (may_displace and length < smallest_refused):
+            if full and not (may_displace and length < shortest_refused):
                 continue
             if self._make_room_for(entry):
                 self._start(entry)
-            else:
-                smallest_refused = length
-                self._may_admit |= may_displace  # in a few steps others will have had their turn
+                continue
+            full = True
+            if may_displace:
+                shortest_refused = length
+                self._may_admit = True  # in a few steps others will have had their turn
 
     def _make_room_for(self, entry: Entry) -> bool:
         if self._fit(entry, self._turns.running):
@@ -148,9 +150,10 @@ class Scheduler:
 
     def _start(self, entry: Entry) -> None:
         request = entry.request
+        runner = self.runner
         try:
-            self.runner.prepare(entry.outputs)
-            check_insets(request.insets, len(request.tokens), self.runner.rows)
+            runner.prepare(entry.outputs)
+            check_insets(request.insets, len(request.tokens), runner.rows, runner.given_width)
         except ValueError as error:
             self._end(entry, without_frames(error))
             return
@@ -163,7 +166,7 @@ class Scheduler:
     def _step(self) -> None:
         try:
             while ready := self._ready():
-                streaming = any(each.backlog <= 1 for each in self._turns.running)
+                streaming = any(each.is_replying for each in self._turns.running)
                 batch = self._batcher.next_batch(ready, streaming=streaming)
                 if all(entry.request.cancelled for entry in batch.segments):
                     self._cancellations = True

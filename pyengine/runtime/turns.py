@@ -39,6 +39,7 @@ class Entry:
         self.call = call
         self.state = state
         self.outputs = (request.output, *request.side_outputs)
+        self._given_length = len(request.tokens)
         self.ticket: int | None = None  # from its first start; the lower, the older
         self.started_at = self.stepped_at = 0  # numbers of steps
         # What sharing its state takes.
@@ -52,6 +53,10 @@ class Entry:
     @property
     def backlog(self) -> int:
         return len(self.request.tokens) - self.state.length
+
+    @property
+    def is_replying(self) -> bool:
+        return self.backlog <= 1 and len(self.request.tokens) > self._given_length
 
     @property
     def seniority(self) -> int:

@@ -19,7 +19,7 @@ def logits(random):
     def matrix(rows):
         return float_matrix(random.standard_normal((rows, 32)) / 6)
 
-    x = ops.embed(matrix(50)) + ops.embed(matrix(600), by="position")
+    x = ops.substitute(ops.embed(matrix(50))) + ops.embed(matrix(600), by="position")
     x = x + ops.convolve(x, random.standard_normal((32, 3)))
     for window in (None, 70):
         q, k, v = (ops.linear(x, matrix(rows)) for rows in (32, 16, 16))
@@ -59,6 +59,15 @@ def test_only_what_state_needs_runs_for_unwanted_tokens(logits):
         ({"tokens": [0] * 129}, "at most 128"),
         ({"position": 600}, "out of range"),
         ({"position": -1}, "out of range"),
+        ({"key_ranges": [[0, 2]]}, "cannot attend"),
+        ({"key_ranges": [[-1, 1]]}, "cannot attend"),
+        ({"key_ranges": [[0, 0]]}, "cannot attend"),
+        ({"key_ranges": [[0, 1], [0, 1]]}, "a row for each"),
+        ({"rope_positions": [[600]]}, "out of range"),
+        ({"rope_positions": [[-1]]}, "out of range"),
+        ({"rope_positions": [[0] * 5]}, "axes"),
+        ({"given_rows": [(0, np.zeros((1, 31)))]}, "32 wide"),
+        ({"given_rows": [(1, np.zeros((1, 32)))]}, "outside"),
         ({"wanted": 2}, "2 of 1"),
         ({"blocks": defaultdict(lambda: [np.zeros(5, np.uint8)])}, "5 bytes"),
     ],
@@ -67,6 +76,44 @@ def test_a_step_that_would_leave_its_memory_is_refused(logits, change, message):
     plan = Plan([logits])
     with pytest.raises(ValueError, match=message):
         Executor(plan, 1).step([State(plan.layout).advance([1])._replace(**change)])
+
+
+def test_given_rows_and_rope_positions_stand_in_for_tokens_and_positions(random):
+    table, places = random.standard_normal((2, 50, 16), np.float32)
+    frequencies = np.float32([1, 0.5, 0.2, 0.1])
+    axes = [0, 1, 2, 1]
+    outputs = [
+        ops.substitute(ops.embed(float_matrix(table))),
+        ops.embed(float_matrix(places), by="position"),
+        ops.rotation(frequencies, axes=axes),
+    ]
+    tokens = random.integers(0, 50, 9).tolist()
+    rows = random.standard_normal((4, 16), np.float32)
+    positions = random.integers(0, 50, (9, 3))
+    segments = [
+        Segment(tokens, 70, 7, rope_positions=positions, given_rows=[(1, rows)]),
+        Segment(tokens, 20, 9),
+    ]
+    embedded, placed, angles = Executor(Plan(outputs), 2).step(segments)
+
+    expected = table[tokens + tokens]
+    expected[1:5] = rows
+    np.testing.assert_array_equal(embedded, expected[2:])
+    positions = np.concatenate([positions[2:], np.arange(20, 29)[:, None].repeat(3, axis=1)])
+    np.testing.assert_array_equal(placed, places[positions[:, 0]])
+    turns = positions[:, axes] * frequencies
+    np.testing.assert_allclose(angles, np.hstack([np.cos(turns), np.sin(turns)]), atol=1e-5)
+
+
+def test_each_window_is_a_kind_of_state(random):
+    x = ops.embed(float_matrix(random.standard_normal((50, 32))))
+    layers = [ops.attend(x, ops.write_kv(x, x, 32, window=each), 0.2) for each in (5, 130, None, 5)]
+    total = layers[0] + layers[1] + layers[2] + layers[3]
+    sizes = {kind.window: size for kind, size in Plan([total]).layout.block_bytes.items()}
+    assert sizes == {5: 2 * sizes[0], 130: sizes[0], 0: sizes[0]}
+    tokens = random.integers(0, 50, 300).tolist()
+    expected = sum(evaluate(layer, {}, tokens=tokens) for layer in layers)
+    np.testing.assert_array_equal(evaluate(total, {}, tokens=tokens, chunk=7), expected)
 
 
 def test_a_step_can_be_interrupted_and_the_next_is_right():

@@ -132,6 +132,24 @@ def test_experts(target, random, renormalize):
     np.testing.assert_array_equal(run(layer, x, scores, target=target, chunk=1), found)
 
 
+def test_a_value_of_width_one_scales_a_row(target, random):
+    x, gate = normal(random, 5, 37), normal(random, 5, 1)
+    assert_close(run(lambda x, gate: x * gate, x, gate, target=target), x * gate)
+
+
+def test_each_expert_may_have_a_scale(target, random):
+    scores, results, scales = normal(random, 9, 7), normal(random, 9, 2, 20), normal(random, 7)
+
+    def layer(results, scores):
+        return ops.mix(results, ops.route(scores, 2, renormalize=True, scales=scales))
+
+    chosen = np.argsort(-scores, axis=1)[:, :2]
+    weights = np.exp(np.take_along_axis(scores, chosen, axis=1))
+    weights = weights / weights.sum(axis=1, keepdims=True) * scales[chosen]
+    found = run(layer, results.reshape(9, -1), scores, target=target)
+    assert_close(found, (weights[..., None] * results).sum(axis=1))
+
+
 @pytest.mark.parametrize("k", [0, 1, 2, 40, 999, 5000])
 def test_top_k_is_a_stable_sort(random, k):
     logits = random.standard_normal(1003, np.float32).round(1)

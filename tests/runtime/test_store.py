@@ -192,3 +192,34 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(folders, tmp_path, ca
         (tmp_path / "gone").write_text("a file is in the way")
         assert len(model.generate(DOCUMENT, **EXACT).tokens) == 8
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+def test_a_relative_folder_stays_where_it_was(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with load(folders(), cache_dir="cache") as model:
+        monkeypatch.chdir(folders())
+        model.generate(DOCUMENT, **EXACT)
+    assert ask(folders(), tmp_path / "cache") >= 640
+
+
+def test_a_folder_that_is_deleted_during_a_call_is_made_anew(folders, tmp_path, monkeypatch):
+    step = Runner.step
+
+    def cleaning(runner, segments, *rest):
+        if segments[0].position == 256:
+            shutil.rmtree(tmp_path / "cache")
+        return step(runner, segments, *rest)
+
+    with load(folders(), cache_dir=tmp_path / "cache") as model, monkeypatch.context() as patch:
+        patch.setattr(Runner, "step", cleaning)
+        model.generate(DOCUMENT, **EXACT)
+    assert ask(folders(), tmp_path / "cache") >= 640
+    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+
+
+def test_each_file_is_dated_once(folders, tmp_path, monkeypatch):
+    dated = []
+    with load(folders(max_position_embeddings=4096), cache_dir=tmp_path) as model:
+        monkeypatch.setattr(os, "utime", lambda path, times: dated.append(path))
+        model.generate(random_tokens(3000), max_tokens=1)
+    assert sorted(dated) == sorted(tmp_path.glob("*.page"))

@@ -24,7 +24,8 @@ def started(*arguments, launcher=(MPIEXEC, *LOOPBACK)):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     # MPICH itself ends a job that hangs, with all of its ranks.
     limits = {"MPIEXEC_TIMEOUT": "40", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    paths = {"PYTHONPATH": str(Path(__file__).parents[1])}
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    paths = {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     command = [*map(str, [*launcher, *arguments])]
     with subprocess.Popen(command, text=True, env=os.environ | limits | paths, **pipes) as job:
         try:

@@ -1,10 +1,11 @@
 """What the ranks of a test's job run: `rank_programs.py FUNCTION ARGUMENT...`."""
 
 import json
+import math
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,24 @@ from mpi4py import MPI
 from mpi4py.MPI import COMM_WORLD as WORLD
 
 import pyengine
+from pyengine.native import Plan
 from pyengine.runtime.engine import engine
 from pyengine.runtime.loading import blueprint
-from pyengine.runtime.pipeline.stages import PipelineRunner
-from support.runtime import EXACT, fix_costs, load, outcome, page_bytes_of, pool_of, random_tokens
+from pyengine.runtime.pipeline.ring import Ring
+from pyengine.runtime.pipeline.stages import PipelineRunner, serve_stage
+from pyengine.runtime.runner import Runner
+from pyengine.runtime.scheduler import Scheduler
+from support import insets
+from support.runtime import (
+    EXACT,
+    fix_costs,
+    load,
+    outcome,
+    page_bytes_of,
+    pool_of,
+    random_tokens,
+    run,
+)
 
 
 def say(result):
@@ -78,6 +93,25 @@ def overlap(folder):
             model.generate([10**6])
         left = engine.call(lambda: pool_of(model).used)
         say({"prefill": prefill, "streams": streams, "same when tight": same, "left": left})
+
+
+def pictures():
+    """Whether a prompt with insets gives the same over two ranks as in one process."""
+    values = insets.forward()
+    early, logits = values["early"], values["logits"]
+    plans = [Plan([logits], inputs=[early]), Plan([early])]
+    with closing(Ring(WORLD, 30)) as ring:
+        if WORLD.rank:
+            serve_stage(ring, plans[1], 1, lambda: None)
+            return
+        split = PipelineRunner(ring, plans, Runner(plans[0], values, 1, lambda: None))
+        rows = []
+        for runner in split, Runner(Plan([logits]), values, 1, lambda: None):
+            shown = [insets.picture(3, 2, 5), insets.picture(100, 9, 9, seed=1)]
+            reading = insets.Reading([7] * 300, shown, 2)
+            run(Scheduler(runner, math.inf, 0, None), [reading])
+            rows.append(reading.rows)
+        say(rows[0] == rows[1])
 
 
 def refusals(*cases):

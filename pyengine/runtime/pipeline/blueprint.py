@@ -13,14 +13,14 @@ from mpi4py import MPI
 
 from pyengine.checkpoints import Checkpoint, Source, Tensor
 from pyengine.errors import Error
-from pyengine.native import Plan, StateKind, StateLayout
+from pyengine.native import Plan
 from pyengine.runtime.info import MemoryEstimate, StageInfo
 from pyengine.runtime.loading.blueprint import Blueprint
 from pyengine.runtime.loading.memory import estimate
 from pyengine.runtime.loading.settings import LoadSettings
 from pyengine.runtime.pipeline.cuts import cut
 from pyengine.runtime.pipeline.ring import Ring
-from pyengine.runtime.pipeline.stages import PipelineRunner, serve_stage
+from pyengine.runtime.pipeline.stages import PipelineRunner, serve_stage, widest_layout
 from pyengine.runtime.state import state_bytes
 
 RANK_TIMEOUT = 30  # seconds
@@ -71,17 +71,12 @@ class RankSplit:
             Plan(span.outputs, inputs=span.inputs, kv_type=model.kv_type, rows=model.plan.rows)
             for span in self._spans
         ]
-        largest: dict[StateKind, int] = {}
-        for plan in self.plans:
-            for kind, size in plan.layout.block_bytes.items():
-                largest[kind] = max(size, largest.get(kind, 0))
-        self._layout = StateLayout(largest)
 
     def memory(self, context_length: int) -> MemoryEstimate:
         """Enough for any one rank, which is what memory_limit is held against."""
         stages = [self._stage_memory(plan, context_length) for plan in self.plans]
         fullest = max(stages, key=lambda memory: memory.total - memory.state)
-        state = state_bytes(self._layout, context_length, self.plans[0].rows)
+        state = state_bytes(widest_layout(self.plans), context_length, self.plans[0].rows)
         return replace(fullest, state=state, total=fullest.total - fullest.state + state)
 
     def stages(self, context_length: int) -> list[StageInfo]:
@@ -92,7 +87,7 @@ class RankSplit:
 
     def build(self) -> PipelineRunner:
         """With `quantize`, the network's matrices are lazy, so a rank encodes only its own."""
-        return PipelineRunner(self._ring, self._layout, self._model.runner(self.plans[0]))
+        return PipelineRunner(self._ring, self.plans, self._model.runner(self.plans[0]))
 
     def _stage_memory(self, plan: Plan, context_length: int) -> MemoryEstimate:
         tensors = [each for each in plan.weights if isinstance(each, Tensor)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from pyengine.native import Executor, Plan, Segment, StateLayout
+from pyengine.native import Executor, Plan, Segment, StateKind, StateLayout
 from pyengine.native.graph import Floats
 from pyengine.runtime.pipeline.ring import Ring
 from pyengine.runtime.pipeline.steps import RankMemory, RemoteAllocator, Step
@@ -28,12 +28,21 @@ def serve_stage(ring: Ring, plan: Plan, threads: int, verify: Callable[[], None]
             ring.send(Step(orders, outputs).packed())
 
 
+def widest_layout(plans: Sequence[Plan]) -> StateLayout:
+    """Every kind of state that any stage has, with its largest blocks."""
+    largest: dict[StateKind, int] = {}
+    for plan in plans:
+        for kind, size in plan.layout.block_bytes.items():
+            largest[kind] = max(size, largest.get(kind, 0))
+    return StateLayout(largest)
+
+
 class PipelineRunner:
     """Rank 0 sends steps off, and finishes them in the same order when they have come round."""
 
-    def __init__(self, ring: Ring, layout: StateLayout, last_stage: Runner) -> None:
-        """`layout` has every kind of state that any rank holds."""
-        self.layout = layout
+    def __init__(self, ring: Ring, plans: Sequence[Plan], last_stage: Runner) -> None:
+        self.layout = widest_layout(plans)
+        self.given_width = max(plan.given_width for plan in plans)
         self.rows = last_stage.rows
         self.stages = ring.size
         self.allocator = RemoteAllocator()

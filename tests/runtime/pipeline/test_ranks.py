@@ -68,6 +68,10 @@ def test_every_family_and_setting(folders, tmp_path):
     assert found[0]["layers"] == [[5], [0, 1, 2, 3, 4]]
 
 
+def test_pictures_reach_the_rank_that_has_the_embedding():
+    assert results(2, "pictures") == [True]
+
+
 def test_all_ranks_have_a_step_to_work_on(folders):
     found = results(3, "overlap", folders(num_hidden_layers=4))
     assert found == [{"prefill": 4, "streams": 3, "same when tight": True, "left": 0}]
