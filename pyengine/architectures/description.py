@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from pyengine.architectures import families
 from pyengine.architectures.layers import hub_rope, rope
 from pyengine.architectures.layers.embeddings import HAS_HEAD, HEAD, TOKEN_TABLE
-from pyengine.architectures.lora import LoraSource, load_adapter
+from pyengine.architectures.lora import LoraSource, adapted
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
 from pyengine.architectures.translation import ModelType, is_tied
@@ -58,7 +57,7 @@ def describe(
         )
     if not network.hub_order:
         check_gguf_keys(settings)
-    return network if lora is None else replace(network, adapter=load_adapter(lora, network))
+    return network if lora is None else adapted(network, lora)
 
 
 def require_supported(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> None:

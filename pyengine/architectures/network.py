@@ -40,6 +40,8 @@ class Network:
     assumed: frozenset[str] = frozenset()
     """The keys of `metadata` that are guesses."""
     adapter: Mapping[str, LowRank] = field(default_factory=dict)
+    adapter_digest: str = ""
+    """Also of the tensors that the adapter replaced."""
     overridden: frozenset[str] = frozenset()
     promised: frozenset[str] = frozenset()
     """Tensors that a GGUF may lack, but that this model's config calls for."""
@@ -102,8 +104,7 @@ class Network:
         for name in sorted(self.tensors):
             if name.startswith("rope_"):  # these factors may come from a config.json
                 digest.update(name.encode() + self.tensors[name].data.tobytes())
-        for name, change in sorted(self.adapter.items()):
-            digest.update(b"".join([name.encode(), change.down.data.data, change.up.data.data]))
+        digest.update(self.adapter_digest.encode())
         return digest.hexdigest()[:32]
 
     def forward(self, context_length: int | None = None) -> Forward:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -22,10 +22,15 @@ T = TypeVar("T")
 
 
 class LowRank(NamedTuple):
-    """An adapter's change to one matrix: up @ down."""
+    """An adapter's change to one matrix W, which becomes gain * (W + up @ down)."""
 
-    down: Tensor
-    up: Tensor
+    down: Floats
+    up: Floats
+    gain: Floats | None = None  # DoRA's: a column for a projection, a row for a table
+
+    def added_to(self, weights: Floats) -> Floats:
+        changed = weights + self.up @ self.down
+        return changed if self.gain is None else self.gain * changed
 
 
 class Ledger:
@@ -44,7 +49,7 @@ class Ledger:
         self.spelling = spelling
         self.used: set[str] = set()
         self.skipped: set[str] = set()
-        self.adaptable: set[str] = set()
+        self.adapted: set[str] = set()
         self.missing: list[str] = []
         self.misshapen: list[str] = []
 
@@ -61,6 +66,12 @@ class Ledger:
         if len(self.missing) + len(self.misshapen) > MAX_NAMED:
             raise self._error([], " There may be more.")
         return computed(name, shape, lambda: np.ones(shape, np.float32))
+
+    def change(self, name: str) -> LowRank | None:
+        """The adapter's change to a matrix, which the caller must apply."""
+        if name in self.adapter:
+            self.adapted.add(name)
+        return self.adapter.get(name)
 
     def settle(self) -> None:
         unused = sorted(self.tensors.keys() - self.used - self.skipped)
@@ -153,13 +164,33 @@ class Scope:
         """x times a matrix, plus the adapter's share and the bias where there is one."""
         key = f"{self.prefix}{name}.weight"
         y = ops.linear(x, self.ledger.take(key, (rows, x.width)), precise=precise)
-        self.ledger.adaptable.add(key)
-        if change := self.ledger.adapter.get(key):
-            y = y + ops.linear(ops.linear(x, change.down), change.up)
+        if change := self.ledger.change(key):
+            narrow = ops.linear(x, factor(key, change.down))
+            y = _with_gain(y + ops.linear(narrow, factor(key, change.up)), change)
         return self.biased(y, name)
+
+    def embed(
+        self, name: str, rows: int, width: int, by: Literal["token", "position"] = "token"
+    ) -> Value:
+        """A row of a table, plus the adapter's share."""
+        key = self.prefix + name
+        y = ops.embed(self.ledger.take(key, (rows, width)), by=by)
+        if change := self.ledger.change(key):
+            narrow = ops.embed(factor(key, change.up), by=by)
+            y = _with_gain(y + ops.linear(narrow, factor(key, change.down.T)), change)
+        return y
 
     def biased(self, x: Value, name: str) -> Value:
         return x + self.floats(f"{name}.bias", x.width) if self.has(f"{name}.bias") else x
+
+
+def factor(target: str, values: Floats) -> Tensor:
+    """One of an adapter's factors, as weights."""
+    return Tensor.from_array(f"{target}.lora", values)
+
+
+def _with_gain(y: Value, change: LowRank) -> Value:
+    return y if change.gain is None else y * change.gain.ravel()
 
 
 def listing(names: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from support.variants import (
     torch_logits,
     transformers_model,
     write_gguf,
+    write_variant,
 )
 
 from pyengine.architectures.export import as_gguf
@@ -72,7 +73,7 @@ def test_the_variant_tells_adapters_and_scales_apart(tmp_path):
     ("changes", "message"),
     [
         ({"hidden_size": 96}, r"model.layers.0.self_attn.q_proj.weight is \(128, 64\)"),
-        ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj.lora_A.weight adapts none"),
+        ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj is none"),
     ],
 )
 def test_an_adapter_for_other_weights_raises(changes, message, tmp_path):
@@ -83,16 +84,21 @@ def test_an_adapter_for_other_weights_raises(changes, message, tmp_path):
 
 def test_what_is_no_plain_adapter_for_this_model_is_refused(tmp_path):
     hub, factors = tiny_model("llama", tmp_path / "hub"), random_factors("llama")
-    head = {"base_model.model.lm_head.weight": np.ones((288, 64), np.float32)}
+    head = {"base_model.model.lm_head.weight": np.ones((288, 32), np.float32)}
     foreign = write_gguf_adapter(tmp_path / "a.gguf", factors, "granite")
     for lora, error, message in [
         (foreign, ModelFileError, "for granite, not llama"),
-        (write_peft(tmp_path / "b", factors, head), ModelFileError, "lm_head.weight adapts none"),
-        (write_peft(tmp_path / "c", factors, use_dora=True), UnsupportedModelError, "use_dora"),
+        (write_peft(tmp_path / "b", factors, head), ModelFileError, "lm_head.weight of shape"),
+        (write_peft(tmp_path / "c", factors, use_new=True), UnsupportedModelError, "use_new"),
         (
-            write_peft(tmp_path / "d", factors, init_lora_weights="pissa"),
+            write_peft(tmp_path / "e", factors, alpha_pattern={"(.*)*x": 1}),
             UnsupportedModelError,
-            "pissa",
+            "alpha_pattern",
+        ),
+        (
+            write_peft(tmp_path / "d", factors, init_lora_weights="loftq"),
+            UnsupportedModelError,
+            "loftq",
         ),
         (hub, ModelFileError, "no adapter_config.json"),
         ((foreign, float("nan")), ValueError, "scale"),
@@ -103,32 +109,135 @@ def test_what_is_no_plain_adapter_for_this_model_is_refused(tmp_path):
         network_of(foreign)
 
 
+def test_a_scale_takes_dora_and_whole_tensors_part_of_the_way(tmp_path):
+    weights = random_weights("llama", tiny_config("llama"))
+    module = "model.layers.1.self_attn.q_proj"
+    a, b = random_factors("llama")[module]
+    magnitude = np.linspace(0.5, 2, len(b), dtype=np.float32)
+    direction = weights[f"{module}.weight"] + ALPHA / RANK * b @ a
+    trained = {
+        f"{module}.weight": direction * (magnitude / np.linalg.norm(direction, axis=1))[:, None],
+        "lm_head.weight": weights["lm_head.weight"][::-1].copy(),
+    }
+    extra = {
+        f"base_model.model.{module}.lora_magnitude_vector": magnitude,
+        "base_model.model.lm_head.weight": trained["lm_head.weight"],
+    }
+    adapter = write_peft(tmp_path / "lora", {module: (a, b)}, extra, use_dora=True)
+    hub = tiny_model("llama", tmp_path / "hub")
+    between = {name: 0.7 * weights[name] + 0.3 * each for name, each in trained.items()}
+    write_safetensors(tiny_model("llama", tmp_path) / "model.safetensors", weights | between)
+    expected = logits_of(network_of(tmp_path))
+    for source in (hub, write_gguf(network_of(hub), tmp_path / "model.gguf")):
+        network = network_of(source, lora=(adapter, 0.3))
+        assert_close(logits_of(network), expected)
+        assert_close(logits_of(merged(network)), expected)
+
+
+def test_the_variant_tells_apart_adapters_that_differ_in_a_whole_tensor(tmp_path):
+    hub = tiny_model("llama", tmp_path / "hub")
+    variants = set()
+    for gain in (1, 2):
+        saved = {"base_model.model.model.norm.weight": np.full(64, gain, np.float32)}
+        variants.add(network_of(hub, lora=write_peft(tmp_path / str(gain), {}, saved)).variant)
+    assert len(variants) == 2
+
+
+ALL = {"target_modules": "all-linear"}
+TABLES = ["embed_tokens", "lm_head"]
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+PEFT_CASES = [
+    *[(family, ALL) for family in ["llama", "gpt2", "phi3", "gemma4", "lfm2", "qwen35"]],
+    *[(family, ALL | {"use_dora": True}) for family in ["llama", "gpt2", "qwen35"]],
+    ("llama", ALL | {"use_rslora": True, "rank_pattern": {"down_proj": 6}}),
+    ("llama", ALL | {"alpha_pattern": {r"layers\.0\..*q_proj": 9, "up_proj": 0.5}}),
+    ("llama", ALL | {"init_lora_weights": "pissa"}),
+    ("llama", ALL | {"init_lora_weights": "olora"}),
+    ("llama", ALL | {"lora_bias": True}),
+    ("llama-biased-tied", {"bias": "all", "lora_bias": True}),
+    ("qwen2", {"bias": "lora_only"}),
+    *[(family, {"target_modules": TABLES}) for family in ["llama", "qwen3", "gemma3"]],
+    ("qwen3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    ("gemma3", {"target_modules": ["embed_tokens"], "use_dora": True}),
+    ("gpt2", {"target_modules": ["wte", "wpe"]}),
+    *[(family, {"modules_to_save": TABLES}) for family in ["llama", "qwen3"]],
+    *[("qwen3", {"modules_to_save": [table]}) for table in TABLES],
+    ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ("gemma3", {"modules_to_save": ["input_layernorm", "model.norm", "mlp"]}),
+    ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["q_proj"]}),
+    ("qwen35", {"modules_to_save": ["linear_attn"]}),
+    *[(family, {"trainable_token_indices": [5, 15, 39]}) for family in ["llama", "qwen3"]],
+    ("llama", {"trainable_token_indices": {"embed_tokens": [5, 15], "lm_head": [7]}}),
+    *[(family, EXPERTS) for family in ["llama-mixtral", "gemma4-experts"]],
+    *[(family, ALL) for family in ["qwen3moe", "qwen35moe"]],
+]
+
+
+def assert_as_in_peft(model, hub, tmp_path, **saving):
+    """Train it at random and save it. PEFT's own reading of that is the truth."""
+    import peft
+    import torch
+
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += weight.requires_grad * 0.05 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "lora", **saving)
+    base = transformers_model(hub)
+    plain = torch_logits(base)
+    rows = model.get_input_embeddings().weight.shape[0]
+    if rows != plain.shape[1]:
+        base.resize_token_embeddings(rows, mean_resizing=False)
+    expected = torch_logits(peft.PeftModel.from_pretrained(base, tmp_path / "lora").eval())
+    assert np.std(expected[:, : plain.shape[1]] - plain) > 0.008 * np.std(plain)
+    for source in (hub, write_gguf(network_of(hub), tmp_path / "model.gguf")):
+        network = network_of(source, lora=tmp_path / "lora")
+        assert_close(logits_of(network), expected)
+        assert_close(logits_of(as_gguf(network)), expected)
+
+
 @pytest.mark.oracle
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:The following rank_pattern")
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma4", "lfm2", "qwen35"])
-def test_against_peft(family, tmp_path):
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize(("variant", "options"), PEFT_CASES, ids=str)
+def test_against_peft(variant, options, tmp_path):
+    import peft
+    import torch
+
+    hub = write_variant(variant, tmp_path / "hub")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        **{"r": RANK, "lora_alpha": ALPHA, "target_modules": ["q_proj"]} | options
+    )
+    assert_as_in_peft(peft.get_peft_model(transformers_model(hub), config), hub, tmp_path)
+
+
+@pytest.mark.oracle
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("method", ["added tokens", "trainable tokens", "norms"])
+def test_other_things_that_peft_saves(method, family, tmp_path):
     import peft
     import torch
 
     hub = tiny_model(family, tmp_path / "hub")
+    base = transformers_model(hub)
     torch.manual_seed(0)
-    config = peft.LoraConfig(
-        r=RANK,
-        lora_alpha=2,
-        target_modules="all-linear",
-        rank_pattern={"down_proj": 6},
-        init_lora_weights=False,
-    )
-    model = peft.get_peft_model(transformers_model(hub), config).eval()
-    model.save_pretrained(tmp_path / "lora")
-    for source in (hub, write_gguf(network_of(hub), tmp_path / "model.gguf")):
-        logits = logits_of(network_of(source, lora=tmp_path / "lora"))
-        assert_close(logits, torch_logits(model))
+    if method == "added tokens":
+        base.resize_token_embeddings(291, mean_resizing=False)
+    config = {
+        "added tokens": peft.LoraConfig(target_modules=["q_proj"]),
+        "trainable tokens": peft.TrainableTokensConfig(token_indices=[5, 15]),
+        "norms": peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    }[method]
+    model = peft.get_peft_model(base, config)
+    assert_as_in_peft(model, hub, tmp_path, save_embedding_layers=method == "added tokens")
 
 
 @pytest.mark.oracle
 def test_a_gguf_adapter_against_llama_cpp(tmp_path):
     model = write_gguf(network_of(tiny_model("llama", tmp_path)), tmp_path / "model.gguf")
-    adapter = write_gguf_adapter(tmp_path / "lora.gguf", random_factors("llama"))
+    random = np.random.default_rng(2)
+    table = [0.1 * random.standard_normal(shape, np.float32) for shape in [(RANK, 64), (288, RANK)]]
+    factors = random_factors("llama") | {"model.embed_tokens": table, "lm_head": table}
+    adapter = write_gguf_adapter(tmp_path / "lora.gguf", factors)
     expected = llama_cpp_logits(model, lora_path=str(adapter), lora_scale=0.5)
     assert_close(logits_of(network_of(model, lora=(adapter, 0.5))), expected)

@@ -279,7 +279,7 @@ def test_an_embedding_model_keeps_its_pooling(name, number, pooling, folder, tmp
 
 def test_phi3_swallows_space_whatever_its_folder_is_called(tmp_path, out):
     folder = tiny_model("phi3", tmp_path / "source")
-    tokenizer = tokenizer_of(sentencepiece_metadata() | {"general.name": "Phi-3"})
+    tokenizer = tokenizer_of(sentencepiece_metadata() | {"general.architecture": "phi3"})
     with pyengine.open_checkpoint(folder) as checkpoint:
         save(describe(checkpoint), tokenizer, checkpoint, out)
     ids = tokenizer.encode("</s> \n hi")

@@ -44,6 +44,8 @@ def write_gguf_adapter(path, factors, architecture="llama"):
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", ALPHA)
     for module, (a, b) in factors.items():
+        if module.endswith("embed_tokens"):  # a table's factors change places
+            a, b = b, a.T.copy()
         if module.endswith(("q_proj", "k_proj")):
             b = b.reshape(-1, 2, 16, RANK).swapaxes(1, 2).reshape(b.shape)
         writer.add_tensor(f"{names.get_name(module)}.weight.lora_a", a)

@@ -79,10 +79,10 @@ def block_inputs(model: Scope) -> list[Value]:
     if not size:
         return []
     blocks = len(model.blocks())
-    table = model.tensor("per_layer_token_embd.weight", vocabulary_size(model), blocks * size)
     projected = model.linear(model.shared(gemma2.embed), "per_layer_model_proj", blocks * size)
     projected = rms_norm(projected * model.width**-0.5, model, "per_layer_proj_norm", size)
-    inputs: Value = (projected + ops.embed(table) * size**0.5) * 0.5**0.5
+    embedded = model.embed("per_layer_token_embd.weight", vocabulary_size(model), blocks * size)
+    inputs: Value = (projected + embedded * size**0.5) * 0.5**0.5
     return inputs.split(*[size] * blocks)
 
 

@@ -19,13 +19,13 @@ def vocabulary_size(model: Scope) -> int:
 
 
 def embed_tokens(model: Scope) -> Value:
-    return ops.embed(model.tensor(TOKEN_TABLE, vocabulary_size(model), model.width))
+    return model.embed(TOKEN_TABLE, vocabulary_size(model), model.width)
 
 
 def embed_positions(model: Scope) -> Value:
     """A learned vector for each position, in place of rope."""
     rows = max(model.rows(POSITION_TABLE), learned_context(model).longest)
-    return ops.embed(model.tensor(POSITION_TABLE, rows, model.width), by="position")
+    return model.embed(POSITION_TABLE, rows, model.width, by="position")
 
 
 def learned_context(model: Scope) -> Context:

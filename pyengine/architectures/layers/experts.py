@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pyengine.architectures.layers.feed_forward import activate, gated_feed_forward
-from pyengine.architectures.scope import Scope
+from pyengine.architectures.scope import LowRank, Scope, factor
 from pyengine.architectures.tensors import computed
 from pyengine.architectures.translation import Translation
 from pyengine.checkpoints import Tensor
@@ -38,7 +38,11 @@ def mixture(x: Value, scope: Scope, routing: ops.Routing, width_key: str = WIDTH
 
     def linear(inputs: Value, role: str, rows: int, columns: int) -> Value:
         matrices = _matrices(scope, role, routing.experts, rows, columns)
-        return ops.expert_linear(inputs, matrices, routing)
+        y = ops.expert_linear(inputs, matrices, routing)
+        if not (changes := _changes(scope, role, routing.experts)):
+            return y
+        narrow = ops.expert_linear(inputs, [factor(role, each.down) for each in changes], routing)
+        return y + ops.expert_linear(narrow, [factor(role, each.up) for each in changes], routing)
 
     gate = linear(x, "gate", width, x.width)
     up = linear(x, "up", width, x.width)
@@ -61,6 +65,24 @@ def _matrices(scope: Scope, role: str, count: int, rows: int, columns: int) -> l
         return [fused[i][half] for i in range(count)]
     stack = scope.tensor(f"ffn_{role}_exps.weight", count, rows, columns)
     return [stack[i] for i in range(count)]
+
+
+def _changes(scope: Scope, role: str, count: int) -> list[LowRank]:
+    """An adapter's changes to all the experts' matrices, padded with zeros to one rank, or none."""
+    adapter = scope.ledger.adapter
+    names = [f"{scope.prefix}ffn_{role}.{i}.weight" for i in range(count if adapter else 0)]
+    # No operation applies DoRA's gain by expert. Left untaken, such a change is refused.
+    taken = [name for name in names if name in adapter and adapter[name].gain is None]
+    if not taken:
+        return []
+    rank = max(len(adapter[name].down) for name in taken)
+    nothing = LowRank(adapter[taken[0]].down[:0], adapter[taken[0]].up[:, :0])
+    changes = []
+    for name in names:
+        down, up, _ = (name in taken and scope.ledger.change(name)) or nothing
+        extra = (0, rank - len(down))
+        changes.append(LowRank(np.pad(down, (extra, (0, 0))), np.pad(up, ((0, 0), extra))))
+    return changes
 
 
 def names(module: str) -> Translation:

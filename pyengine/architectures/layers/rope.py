@@ -56,7 +56,9 @@ def _adjacent_order(model: Scope, name: str) -> Order | None:
     if not name.endswith(("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias")):
         return None
     size = model.shared(Rope).size
-    rows = np.arange(model.rows(name)).reshape(-1, full_head_size(model))
+    rows = np.arange(model.rows(name.replace(".bias", ".weight"))).reshape(
+        -1, full_head_size(model)
+    )
     rows[:, :size] = rows[:, np.arange(size).reshape(2, -1).T.ravel()]
     return Order(rows.ravel())
 
