@@ -19,9 +19,9 @@ def calls_rule(rules: Rules, use: ToolUse) -> str:
     def call(pieces: list[str]) -> str:
         return either(*(_call(rules, syntax, pieces, *tool) for tool in arguments.items()))
 
-    begin, pieces = syntax.begin, syntax.pieces
-    if begin:
-        first = f"{rules.literal(begin.removeprefix(syntax.trigger))} {call(pieces)}"
+    pieces = syntax.pieces
+    if syntax.begin:
+        first = f"{rules.literal(syntax.begin.removeprefix(syntax.trigger))} {call(pieces)}"
     else:
         first = call([pieces[0].removeprefix(syntax.trigger), *pieces[1:]])
     if use.parallel and syntax.separator is not None:
@@ -52,7 +52,8 @@ def _call(rules: Rules, syntax: Syntax, pieces: list[str], name: str, arguments:
     text = ""
     for piece in pieces:
         if piece in slots:
-            parts, text = [*parts, literal(text), slots[piece]], ""
+            parts += [literal(text), slots[piece]]
+            text = ""
         else:
             text += name if piece == "%name" else piece
     return " ".join([*parts, literal(text)])

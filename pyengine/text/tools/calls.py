@@ -23,7 +23,8 @@ class CallParser:
         """The part of the reply's text that is now known to be no call."""
         if not self._tools or not text:
             return text
-        at_start, self._at_start = self._at_start, False
+        at_start = self._at_start
+        self._at_start = False
         unmarked = self._syntax.unmarked
         if self._held or (at_start and unmarked and text.startswith(unmarked)):
             self._held.append(text)

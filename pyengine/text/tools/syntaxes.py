@@ -46,16 +46,15 @@ def _gemma(family: str, opener: str, closer: str, quote: str) -> Syntax:
     )
 
 
-def _mistral(family: str, signature: str, call: str, *frame: str) -> Syntax:
-    begin, separator, end = frame or ("", "", "")
+def _mistral(family: str, signature: str, call: str, in_a_list: bool = False) -> Syntax:
     return Syntax(
         family=family,
         signature=re.escape(signature),
         trigger="[TOOL_CALLS]",
-        begin=begin,
+        begin=signature if in_a_list else "",
         call=call,
-        separator=separator,
-        end=end,
+        separator=", " if in_a_list else "",
+        end="]" if in_a_list else "",
         markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
         short_ids=True,
     )
@@ -92,8 +91,8 @@ SYNTAXES = (
         unmarked="{",
         markers=("<|python_tag|>",),
     ),
-    _mistral("Mistral 7B", "[TOOL_CALLS] [", _JSON_CALL, "[TOOL_CALLS] [", ", ", "]"),
-    _mistral("Mistral Nemo", "[TOOL_CALLS][", _JSON_CALL, "[TOOL_CALLS][", ", ", "]"),
+    _mistral("Mistral 7B", "[TOOL_CALLS] [", _JSON_CALL, in_a_list=True),
+    _mistral("Mistral Nemo", "[TOOL_CALLS][", _JSON_CALL, in_a_list=True),
     _mistral("Mistral Small 3.2", "[CALL_ID]", "[TOOL_CALLS]%name[CALL_ID]%id[ARGS]%arguments"),
     _mistral("Ministral 3", "[ARGS]", "[TOOL_CALLS]%name[ARGS]%arguments"),
     _gemma("Gemma 4", "<|tool_call>", "<tool_call|>", '<|"|>'),
