@@ -73,6 +73,7 @@ def test_an_unsound_schema_is_refused_by_name(schema, named, constrain):
         (re.compile(r"\d{2}/\d{2}"), ["12/31"], ["12/3", "12/311"]),
         (re.compile(r"^a.b$", re.I | re.S), ["A\nb"], ["ab"]),
         (["yes", "yes, but", 'né "x"'], ["yes", "yes, but", 'né "x"'], ["yes,", ""]),
+        (Grammar(r"start: /\w\d/"), ["é१"], ["-1"]),
         (Grammar('start: "(" start* ")"'), ["(()())"], ["(()"]),
         (Grammar('\ufeffroot ::= d ("+" d)*\r\nd ::= [0-9]\r\n'), ["1+2"], ["1+"]),
         (record(a=DIGIT), ['{"a": 1}'], ['{"a":  1}', '{"a": 1, "b": 2}', '{"a": 1} ']),

@@ -55,6 +55,16 @@ def test_forced_tokens_take_no_step_of_their_own_and_change_nothing(model, monke
     assert quick.tokens == one_by_one.tokens == [entry.token for entry in one_by_one.logprobs]
 
 
+def test_a_value_that_fails_its_check_is_never_returned(model):
+    twins = {"items": {"enum": [1]}, "prefixItems": [{"const": 1}], "uniqueItems": True}
+    schema = record(pair={"type": "array", "minItems": 2, "maxItems": 2, **twins})
+    with pytest.raises(pyengine.InvalidReplyError, match=r"'uniqueItems' at \$\.pair") as failure:
+        model.chat("Which?", schema=schema)
+    assert failure.value.text == '{"pair": [1, 1]}'
+    with pytest.raises(pyengine.InvalidReplyError, match="call of f"):
+        model.chat("Which?", tools=[{"name": "f", "parameters": schema}], tool_choice="f")
+
+
 def test_patterns_and_choices_give_their_text(model):
     assert model.generate("Is it?", schema=["yes", "no"]).parsed in ("yes", "no")
     assert re.fullmatch(r"\d{5}", model.chat("Where?", schema=re.compile(r"\d{5}")).parsed)
