@@ -30,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         terminal.complain("standard output is closed")
         return FAILED
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may outrun the locale
+        # A terminal may lack some characters. A pipe or a file gets them all, as UTF-8.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         args = parsing.parse(sys.argv[1:] if arguments is None else arguments)
         terminal.show_logs(args.verbose)

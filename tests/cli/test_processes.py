@@ -69,6 +69,13 @@ def test_a_reply_cannot_command_the_terminal_but_reaches_a_pipe_unchanged(env, c
     assert command(*arguments)[1] == HOSTILE + "\n"
 
 
+def test_a_pipe_gets_utf8_whatever_the_locale(env):
+    ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [*COMMAND, "run", "--threads=1", "--schema", json.dumps(["Zürich"]), "hi"]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, env=env | ascii_locale, **PIPES)
+    assert result.stdout.decode() == "Zürich\n"
+
+
 def test_chat_in_a_terminal(env, tmp_path):
     saved, taken = tmp_path / "chat.json", tmp_path / "taken.json"
     taken.write_text("precious")
