@@ -396,3 +396,15 @@ def test_a_model_with_no_head_embeds_and_says_why_it_cannot_predict(model, folde
                 call("A text")
     with pytest.raises(pyengine.UnsupportedModelError, match="head"):
         load(folder, draft=copy)
+
+
+def test_a_reply_or_a_call_that_fails_its_check_shows_its_text(model):
+    never = {"type": "string", "pattern": "^(?=b)a$"}  # a grammar cannot look ahead
+    with pytest.raises(pyengine.InvalidReplyError, match="pattern") as raised:
+        model.chat("Hi", schema=never)
+    assert json.loads(raised.value.text) == "a"
+    parameters = {"type": "object", "properties": {"ids": never}, "required": ["ids"]}
+    tool = {"type": "function", "function": {"name": "pick", "parameters": parameters}}
+    with pytest.raises(pyengine.InvalidReplyError, match="pattern") as raised:
+        model.chat("Hi", tools=[tool], tool_choice="pick", parallel_tool_calls=False)
+    assert "pick" in raised.value.text

@@ -1,6 +1,7 @@
 """A vector for each text, pooled from the model's last hidden states."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -30,21 +31,24 @@ def embed(feeder: Feeder, texts: str | Iterable[Text], pooling: str, dimensions:
     """Rows of unit length, one a text; a lone string gives a lone vector."""
     if isinstance(texts, Mapping):
         raise TypeError("Expected a str or a list of texts, not a dict.")
+    new_vector = partial(np.empty, dimensions, np.float32)
     if isinstance(texts, str):
-        feeds, finish = _task(feeder, texts, pooling, np.empty(dimensions, np.float32))
+        feeder.inputs.refuse_far_too_long([texts])
+        feeds, finish = _task(feeder, texts, pooling, new_vector())
         feeder.run(feeds)
         return finish()
-    listed = list(texts)
-    vectors = np.empty((len(listed), dimensions), np.float32)
-    feeder.run_each(
-        range(len(listed)), lambda index: _task(feeder, listed[index], pooling, vectors[index])
-    )
+    if not isinstance(texts, Sized):
+        listed = feeder.run_each(texts, lambda text: _task(feeder, text, pooling, new_vector()))
+        return np.array(listed, np.float32).reshape(-1, dimensions)
+    # Filled in place, since stacking the vectors would take their memory twice.
+    vectors = np.empty((len(texts), dimensions), np.float32)
+    rows = iter(vectors)
+    feeder.run_each(texts, lambda text: _task(feeder, text, pooling, next(rows)))
     return vectors
 
 
 def _task(feeder: Feeder, text: Text, pooling: str, vector: Floats) -> Task[Floats]:
     """Fills `vector` from as many dimensions as it has."""
-    feeder.inputs.refuse_far_too_long([text])
     tokens = tokens_of(feeder.inputs.tokenizer, text)
     if not tokens:
         raise ValueError("The input is empty, so there is nothing to embed.")

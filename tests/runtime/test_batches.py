@@ -35,7 +35,8 @@ def test_a_batch_of_many_windows_gives_each_reply_in_its_place(model):
     assert list(map(outcome, replies)) == [outcome(model.generate(p, **EXACT)) for p in prompts]
 
 
-def test_items_are_drawn_only_as_others_end(model):
+@pytest.mark.parametrize("call", ["generate_batch", "embed"])
+def test_items_are_drawn_only_as_others_end(model, call):
     drawn = []
 
     def prompts():
@@ -43,7 +44,7 @@ def test_items_are_drawn_only_as_others_end(model):
             drawn.append(number)
             yield "a"
 
-    thread = threading.Thread(target=model.generate_batch, args=[prompts()], kwargs=EXACT)
+    thread = threading.Thread(target=BATCH_CALLS[call], args=[model, prompts()])
     with engine_held():
         thread.start()
         wait_until(lambda: len(drawn) >= WINDOW)

@@ -29,27 +29,26 @@ if TYPE_CHECKING:
 class ChargedGeneration(ChargedRequest, Generation):
     """Keeps the ledger up to date as it grows, and shows its text when it fails a check."""
 
+    decode: Callable[[list[int]], str]
+
     def receive(self, *outputs: Any) -> None:
         super().receive(*outputs)
         self.recount()
 
     def end(self, error: BaseException | None = None) -> None:
-        if isinstance(error, InvalidReplyError):
-            self._show_text(error)
+        if isinstance(error, InvalidReplyError):  # of a tool call, which the transcript lacks
+            error.text = self.decode(self.tokens[self.usage.prompt_tokens :])
         super().end(error)
 
     def reply(self) -> Reply:
         try:
             return super().reply()
         except ValueError as error:  # InvalidReplyError, or that of the user's own validator
-            self._show_text(error)
+            vars(error)["text"] = merged(self.transcript.deltas).text
             raise
 
     def work(self) -> Work[Reply]:
         return [self], self.reply
-
-    def _show_text(self, error: ValueError) -> None:
-        vars(error).setdefault("text", merged(self.transcript.deltas).text)
 
 
 class Generations:
@@ -175,6 +174,9 @@ class Generations:
         transcript = Transcript(self._tokenizer, options, chat)
         generation = ChargedGeneration(
             tokens, options, room, sampler, transcript, constraint, speculator
+        )
+        generation.decode = partial(
+            self._tokenizer.decode, special=True, padded_to=self._info.vocabulary_size
         )
         generation.charge(self._budget.ledger, working_bytes, reply_token_bytes)
         return generation

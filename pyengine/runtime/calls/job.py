@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pyengine.runtime.calls import shutdown
+from pyengine.runtime.calls.handle import Handle
 from pyengine.runtime.engine import settle
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Job(Generic[T]):
+class Job(Handle, Generic[T]):
     """A call under way. `result()`, or `await job`, gives what it returns or raises.
 
     The work stops when the job is closed or dropped, and when a wait for it is interrupted or
@@ -50,15 +51,6 @@ class Job(Generic[T]):
     def close(self) -> None:
         """Stop the work. It does not block, and may be called from any thread."""
         self._feeder.cancel()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
 
 
 def _run(future: Future[T], work: Callable[[], T]) -> None:

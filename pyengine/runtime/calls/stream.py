@@ -9,10 +9,11 @@ from typing import Any, Self
 from pyengine.runtime.calls import shutdown
 from pyengine.runtime.calls.admission import CLOSED, Calls
 from pyengine.runtime.calls.generations import ChargedGeneration
+from pyengine.runtime.calls.handle import Handle
 from pyengine.runtime.reply import Delta, Reply, Usage, merged
 
 
-class Stream:
+class Stream(Handle):
     """A reply under way. Iterate it, with `for` or `async for`, for pieces of its text.
 
     `reply`, or `await stream`, waits for the whole. The work stops when the stream is closed or
@@ -77,15 +78,6 @@ class Stream:
         """Stop the work. It does not block, and may be called from any thread."""
         self._open = False
         self._generation.cancel()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
 
     def _read(self, most: int | None = None) -> list[Delta]:
         """Wait for unread deltas. The list is empty only when the stream has ended."""

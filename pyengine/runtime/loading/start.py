@@ -85,7 +85,7 @@ def _schedule(
     if draft:
         from pyengine.runtime.draft_model import DraftModel
 
-        drafts = DraftModel(draft.build(), draft.context_length, draft_limit)
+        drafts = DraftModel(draft.runner(draft.plan), draft.context_length, draft_limit)
     return scheduler, drafts
 
 
