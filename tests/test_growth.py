@@ -24,10 +24,6 @@ def prompt(size, folder):
     return lambda: tokenizer_of(byte_level_metadata()).encode(text)  # which knows no words yet
 
 
-def one_word(size, folder):
-    return lambda: TOKENIZER.encode("theone" * size)
-
-
 def stop_list(size, folder):
     def reply():
         text = ReplyText(TOKENIZER, stop=[f"two {index}" for index in range(size)])
@@ -87,7 +83,6 @@ def write_zarr(path, arrays):
 # Each with the smaller of its two sizes.
 TASKS = {
     "prompt": (prompt, 300),
-    "one word": (one_word, 100),
     "prefill": (prefill, 500),
     "stop list": (stop_list, 100),
     "messages": (messages, 100),

@@ -11,6 +11,7 @@ Messages = str | Sequence[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_NESTING = 200
+LANGUAGE_FIELDS = ("source_lang_code", "target_lang_code")  # of a part, for a model that translates
 
 _OTHER_ROLES = {"function": "tool", "ipython": "tool", "model": "assistant"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates read the first two
@@ -89,6 +90,8 @@ def _message(given: object, where: str) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     text, reasoning = _texts(content, where)
     message["content"] = text + str(message.pop("refusal", ""))
+    if isinstance(content, list) and content and isinstance(content[0], dict):
+        message |= {name: content[0][name] for name in LANGUAGE_FIELDS if name in content[0]}
     stated = [message[name] for name in _REASONING if name in message]
     if stated or reasoning:
         message = dict.fromkeys(_REASONING[:2], stated[0] if stated else reasoning) | message

@@ -1,83 +1,21 @@
 """Rendering a conversation into the token ids that a model was trained on."""
 
 import math
-import re
-import time
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyengine.errors import ContextOverflowError, Error, ModelFileError, UnsupportedModelError
 from pyengine.text.budget import MAX_CHARACTERS, Budget, size_of
-from pyengine.text.fitting import Fitter
-from pyengine.text.messages import Conversation, Message, Messages, plain_data
+from pyengine.text.messages import Message, Messages, plain_data
 from pyengine.text.prompt import Prompt, Reasoning
-from pyengine.text.quoting import Part, Quoting
+from pyengine.text.quoting import Part
 from pyengine.text.rewriting import History
+from pyengine.text.template_source import TemplateSource
 from pyengine.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 _ADVICE = "pass a Jinja template as chat_template (--chat-template), or use generate (--raw)"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
-_ASKS_FOR_TOOLS = re.compile(r"\b(if|and|or|not|set)[ (]+tools\b")
 _CUT = "4918270365501928374"  # follows the text to be continued, to show where the prompt ends
-_REASONING = (
-    Reasoning("<think>", "</think>"),
-    Reasoning("<|channel>thought", "<channel|>"),
-    Reasoning("[THINK]", "[/THINK]"),
-)
-
-
-class _Source:
-    """A template's text, and what is worked out from it once."""
-
-    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
-        self.text = text
-        # A template may keep other messages when it has tools than when it has none.
-        self.fitters = {has_tools: Fitter() for has_tools in (False, True)}
-        self._tokenizer = tokenizer
-
-    @cached_property
-    def _always_lists_tools(self) -> bool:
-        """Hermes's template does not ask whether there are any."""
-        return " in tools" in self.text and not _ASKS_FOR_TOOLS.search(self.text)
-
-    def chat(self, messages: Messages) -> list[dict[str, Any]]:
-        renamed = {} if _KNOWS_DEVELOPER.search(self.text) else {"developer": "system"}
-        return [
-            {**message, "role": renamed.get(message["role"], message["role"])}
-            for message in Conversation.of(messages)
-        ]
-
-    @cached_property
-    def compiled(self) -> "Template":
-        from pyengine.text import sandbox
-
-        return sandbox.compile_template(self.text)
-
-    @cached_property
-    def quoting(self) -> Quoting:
-        return Quoting(self._tokenizer.controls, self.text)
-
-    def defaults(self) -> dict[str, Any]:
-        """Variables that a template gets unless the call has its own."""
-        defaults: dict[str, Any] = {"tools": None, "documents": None}
-        if self._always_lists_tools:
-            defaults["tools"] = []
-        if "+ functions" in self.text:  # FireFunction's expects these two of its server
-            defaults |= {"functions": "", "datetime": time.strftime("%b %d %Y")}
-        return defaults
-
-    @cached_property
-    def reasoning(self) -> Reasoning | None:
-        for markers in _REASONING:
-            known = self._tokenizer.token_id(markers.closer) is not None
-            if known or markers.closer in self.text or markers.opener in self.text:
-                return markers
-        return None
 
 
 class ChatTemplate:
@@ -91,11 +29,8 @@ class ChatTemplate:
             raise ValueError(f"chat_template must be a Jinja template's text, not {source!r:.60}")
         self._tokenizer = tokenizer
         texts = tokenizer.templates if source is None else {"default": source}
-        self._sources = {name: _Source(text, tokenizer) for name, text in texts.items()}
+        self._sources = {name: TemplateSource(text, tokenizer) for name, text in texts.items()}
         self._fault: type[Error | ValueError] = ModelFileError if source is None else ValueError
-        spellings = tokenizer.vocabulary.tokens
-        roles = tokenizer.vocabulary.roles
-        self._roles = {f"{role}_token": spellings[token] for role, token in roles.items()}
         self.source = texts.get("default")
 
     def render(
@@ -116,14 +51,13 @@ class ChatTemplate:
         source = self._source_for(tools)
         if reserved := [name for name in _RESERVED if name in (template_args or {})]:
             raise ValueError(f"template_args cannot set {reserved[0]!r}")
-        tokenizer = self._tokenizer
         chat = source.chat(messages)
         started = ""
         if continue_final_message:
             started = _started_text(chat[-1])
             chat[-1] = {**chat[-1], "content": f"{started}{_CUT} "}
             add_generation_prompt = False
-        variables = plain_data({"messages": chat, **_given(tools), **(template_args or {})})
+        variables = plain_data({"messages": chat, "tools": tools, **(template_args or {})})
         _check_size(variables)
         variables["add_generation_prompt"] = add_generation_prompt
 
@@ -139,7 +73,8 @@ class ChatTemplate:
         budget = Budget(len(chat))
         text, parts = source.quoting.split_safely(write, variables)
         tokens = self._encode(parts)
-        ends = [count for count, token in enumerate(tokens, 1) if token in tokenizer.end_tokens]
+        end_tokens = self._tokenizer.end_tokens
+        ends = [count for count, token in enumerate(tokens, 1) if token in end_tokens]
         reasoning = source.reasoning and _reasoning_after(text, started, source.reasoning)
         return Prompt(tokens, text, ends, reasoning, started)
 
@@ -147,10 +82,10 @@ class ChatTemplate:
         """The text for a made-up conversation, to see what the template writes and leaves out."""
         source = self._source_for(tools)
         chat = source.chat(messages)
-        variables = {"messages": chat, **_given(tools), "add_generation_prompt": True}
+        variables = {"messages": chat, "tools": tools, "add_generation_prompt": True}
         return self._run(source, variables, Budget(len(chat)))
 
-    def _source_for(self, tools: Sequence[Mapping[str, Any]] | None) -> _Source:
+    def _source_for(self, tools: Sequence[Mapping[str, Any]] | None) -> TemplateSource:
         default = self._sources.get("default")
         source = self._sources.get("tool_use", default) if tools else default
         if source is None:
@@ -167,8 +102,8 @@ class ChatTemplate:
             return tokens
         return prefix + tokens
 
-    def _run(self, source: _Source, variables: Mapping[str, Any], budget: Budget) -> str:
-        variables = {**self._roles, **source.defaults(), **variables}
+    def _run(self, source: TemplateSource, variables: Mapping[str, Any], budget: Budget) -> str:
+        variables = source.completed(variables)
         try:
             template = source.compiled
             with budget.charged():
@@ -187,10 +122,6 @@ class ChatTemplate:
         if isinstance(error, TemplateSyntaxError):
             problem = f"has a syntax error on line {error.lineno}: {error.message}"
         return self._fault(f"the chat template {problem:.300}; {_ADVICE}")
-
-
-def _given(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
-    return {} if tools is None else {"tools": tools}
 
 
 def _started_text(message: Message) -> str:

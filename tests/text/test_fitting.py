@@ -142,6 +142,36 @@ def test_a_template_that_always_lists_tools_takes_a_chat_without_any():
     assert "ZqAsk" in text_of(source.replace("if tools", "if false"), [ASK])
 
 
+def test_a_template_that_translates_gets_its_languages():
+    source = (
+        "{% set part = messages[0].content[0] %}"
+        "{{ part.source_lang_code }}>{{ part.target_lang_code }} {{ part.text }}"
+    )
+    render = ChatTemplate(TOKENIZER, source).render
+    languages = {"source_lang_code": "cs", "target_lang_code": "de"}
+    in_part = {"role": "user", "content": [{"type": "text", "text": "Ahoj", **languages}]}
+    assert render([in_part]).text == render("Ahoj", template_args=languages).text == "cs>de Ahoj"
+    with pytest.raises(ValueError, match="source_lang_code"):
+        render("Ahoj")
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("started", [None, "It is <b> ", "<think>\nLet me"])
+def test_real_templates_write_what_they_do_in_transformers(name, started):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = shared(f"reports/templates/{name}.jinja").read_text("utf-8")
+    chat = [say("user", "a < b | [c]"), say("assistant", "<i>so</i>"), say("user", "<|im_")]
+    if started:
+        chat.append({"role": "assistant", "content": started})
+    flags = {"add_generation_prompt": not started, "continue_final_message": bool(started)}
+    [theirs], _ = render_jinja_template(
+        [chat], chat_template=source, bos_token="<s>", eos_token="<eos>", **flags
+    )
+    assert ChatTemplate(TOKENIZER, source).render(chat, **flags).text == theirs
+
+
 def test_an_ordinary_chat_is_rendered_once(monkeypatch):
     chat_template = ChatTemplate(TOKENIZER, CHATML)
     chat_template.render([SYSTEM, ASK, ANSWER, AGAIN])

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -87,16 +86,13 @@ class ToolUse:
         if not (self.tools and support.definitions):
             return render(Conversation(turns), stand_ins=stand_ins)
 
-        with suppress(ValueError, ModelFileError):
-            definitions = [tool.as_dict() for tool in self.tools]
-            prompt = render(Conversation(turns), tools=definitions, stand_ins=stand_ins)
-            if all(tool.name in prompt.text for tool in self.tools):
-                return prompt
-        # Some templates fail on a schema that they did not foresee, and some list the tools only
-        # beside a user's turn.
-        definitions = [history.with_schema_as_text(tool).as_dict() for tool in self.tools]
-        turns = with_alternating_turns(turns)
-        return render(Conversation(turns), tools=definitions, stand_ins=stand_ins)
+        if not any(turn["role"] == "user" for turn in turns):
+            turns = with_alternating_turns(turns)  # Mistral lists the tools beside a user's turn
+        render = partial(render, Conversation(turns), stand_ins=stand_ins)
+        try:
+            return render(tools=[tool.as_dict() for tool in self.tools])
+        except (ValueError, ModelFileError):  # a template may fail on a schema it did not foresee
+            return render(tools=[history.with_schema_as_text(t).as_dict() for t in self.tools])
 
     def _chosen(self, choice: str | Mapping[str, Any]) -> list[Tool]:
         if choice in ("auto", "required", "none"):
