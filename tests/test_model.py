@@ -399,10 +399,10 @@ def test_a_model_with_no_head_embeds_and_says_why_it_cannot_predict(model, folde
 
 
 def test_a_reply_or_a_call_that_fails_its_check_shows_its_text(model):
-    never = {"type": "string", "pattern": "^(?=b)a$"}  # a grammar cannot look ahead
+    never = {"type": "string", "pattern": r"^a\bb$"}  # a grammar knows no word boundary
     with pytest.raises(pyengine.InvalidReplyError, match="pattern") as raised:
         model.chat("Hi", schema=never)
-    assert json.loads(raised.value.text) == "a"
+    assert json.loads(raised.value.text) == "ab"
     parameters = {"type": "object", "properties": {"ids": never}, "required": ["ids"]}
     tool = {"type": "function", "function": {"name": "pick", "parameters": parameters}}
     with pytest.raises(pyengine.InvalidReplyError, match="pattern") as raised:
