@@ -69,7 +69,10 @@ class LlamaCppPython:
         )
 
     def typed(self, prompts: Sequence[str], schema: Any) -> list[str]:
-        form = {"type": "json_object", "schema": TypeAdapter(schema).json_schema()}
+        json_schema = TypeAdapter(schema).json_schema()
+        for field in json_schema.get("properties", {}).values():
+            field.pop("pattern", None)  # one with \w crashes the process
+        form = {"type": "json_object", "schema": json_schema}
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         return [self._reply(chat, response_format=form)["content"] for chat in chats]
 
