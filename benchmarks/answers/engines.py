@@ -13,7 +13,7 @@ Message = dict[str, Any]
 Call = tuple[str, dict[str, Any]]
 
 GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": 100}
-CONTEXT_LENGTH = 2048
+CONTEXT_LENGTH = 768
 
 
 class Engine(Protocol):
@@ -82,9 +82,16 @@ class LlamaCppPython:
         # Its default format shows no tools to a model whose template ignores them.
         default_format = self._llama.chat_format
         self._llama.chat_format = "chatml-function-calling"
-        replies = [self._reply(chat, tools=tools, tool_choice="auto") for chat in chats]
+        calls = [self._calls(chat, tools) for chat in chats]
         self._llama.chat_format = default_format
-        return [[_parsed(call) for call in reply.get("tool_calls") or ()] for reply in replies]
+        return calls
+
+    def _calls(self, chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Call]:
+        try:
+            reply = self._reply(chat, tools=tools, tool_choice="auto")
+        except ValueError:  # this format ignores max_tokens, and may call until the context is full
+            return [("overflow", {})]
+        return [_parsed(call) for call in reply.get("tool_calls") or ()]
 
     def classify(
         self, texts: Sequence[str], labels: Sequence[str], instruction: str | None
