@@ -205,15 +205,8 @@ class Model:
         """The probability of each label for a text, or for each of several."""
         from pyengine.tasks import classification
 
-        feeder = self._logits_feeder()
         return classification.classify(
-            feeder.run,
-            self._parts.tokenizer,
-            self._parts.template,
-            feeder.checked_texts(text),
-            labels,
-            instruction,
-            calibrate,
+            self._logits_feeder(), self._parts.template, text, labels, instruction, calibrate
         )
 
     def embed(

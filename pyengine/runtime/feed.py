@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -39,13 +39,6 @@ class Feed(NamedTuple):
 
 # A text's feeds, which may be made lazily, and what gives its result once they are computed.
 Task: TypeAlias = tuple[Iterable[Feed], Callable[[], R]]
-
-
-def named(texts: str | Sequence[T]) -> list[tuple[str, str | T]]:
-    """A lone text or each of a list, with what an error calls it."""
-    if isinstance(texts, str):
-        return [(THE_INPUT, texts)]
-    return [(f"texts[{index}]", text) for index, text in enumerate(texts)]
 
 
 class Feeder:
@@ -87,15 +80,6 @@ class Feeder:
 
         self.run([Feed(tokens, len(tokens), receive, cache=False)])
         return logits
-
-    def checked_texts(self, texts: str | Iterable[T]) -> str | list[T]:
-        """One text, or a list of several, none of which is far too long."""
-        if isinstance(texts, Mapping):
-            raise TypeError("Expected a str or a list of texts, not a dict.")
-        checked = texts if isinstance(texts, str) else list(texts)
-        for subject, text in named(checked):
-            self.inputs.refuse_far_too_long([text], subject)
-        return checked
 
     def _new_batch(self) -> Batch:
         self._batch = Batch(self._calls, self._cancelled)

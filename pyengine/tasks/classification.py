@@ -1,117 +1,136 @@
 """How likely the model finds each of a set of labels for a text."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pyengine.native.graph import Floats
-from pyengine.runtime.feed import Feed, named
-from pyengine.sampling.continuation import encode_continuation
-from pyengine.sampling.logprobs import log_total
-from pyengine.tasks.scoring import Run, tokens_of
+from pyengine.runtime.feed import Feeder, Task
+from pyengine.tasks.label_tree import LabelTree, Logprobs
+from pyengine.tasks.scoring import tokens_of
 from pyengine.text.template import ChatTemplate
-from pyengine.text.tokenizer import Tokenizer
 
-Path = tuple[int, ...]
+# Beyond this many labels, examples would crowd the text out of the context: they are listed.
+MOST_EXAMPLES = 20
+
+# Everyday texts, evenly spread in tone, on which a model's bias among the labels is measured. A
+# blank text will not do: `neutral` or `other` suits it, and would be marked down for being right.
+REFERENCE_TEXTS = (
+    "Thank you, this is excellent work.",
+    "We are proud of what the team achieved.",
+    "I like it a lot.",
+    "That was a horrible experience.",
+    "Something went wrong and I am upset.",
+    "It failed again, what a shame.",
+    "The door is on the left.",
+    "The committee met on Thursday.",
+    "He walked home along the river.",
+    "Prices were unchanged last month.",
+    "Could you tell me how this works?",
+    "Please send it to me by tomorrow.",
+)
+
+_BIASES_KEPT = 64  # for each model, so that a loop over single texts measures the bias once
+_biases: WeakKeyDictionary[ChatTemplate, dict[tuple[str, ...], Logprobs]] = WeakKeyDictionary()
 
 
 def classify(
-    run: Run,
-    tokenizer: Tokenizer,
+    feeder: Feeder,
     template: ChatTemplate,
-    texts: str | Sequence[str],
+    texts: str | Iterable[str],
     labels: Sequence[str],
     instruction: str | None = None,
     calibrate: bool = True,
 ) -> dict[str, float] | list[dict[str, float]]:
     """For each text, how likely the answer is each label, given that it is one of them.
 
-    Small models favour some labels whatever the text says. `calibrate` divides that bias out,
-    measuring it on a text with no content.
+    Small models favour some labels whatever the text says. `calibrate` divides that bias out.
     """
-    many = named(texts)
-    if not all(isinstance(text, str) for _, text in many):
-        raise TypeError("classify takes a str or a list of them")
+    _check(labels)
+    # The model always sees the labels sorted, so the caller's order cannot change a result.
+    question = _Question(feeder, template, instruction or "Classify the text.", sorted(labels))
+    bias = question.bias() if calibrate else 0.0
+
+    def chances(logprobs: Logprobs) -> dict[str, float]:
+        scores = logprobs - bias
+        probabilities = np.exp(scores - np.logaddexp.reduce(scores))
+        by_label = dict(zip(question.labels, probabilities.tolist(), strict=True))
+        return {label: by_label[label] for label in labels}
+
+    def prepare(text: str) -> Task[dict[str, float]]:
+        feeds, logprobs = question.task(text)
+        return feeds, lambda: chances(logprobs())
+
+    if isinstance(texts, str):
+        return chances(question.logprobs([texts])[0])
+    return feeder.run_each(texts, prepare)
+
+
+def _check(labels: Sequence[str]) -> None:
     if isinstance(labels, str | Mapping) or not all(isinstance(label, str) for label in labels):
         raise TypeError(f"labels must be a list of strings, not {labels!r:.60}")
     if len(labels) < 2 or len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
         raise ValueError(f"labels must be two or more, distinct and not blank: {labels!r:.80}")
-    opening = f"{instruction or 'Classify the text.'} The labels are: {', '.join(labels)}."
-    spellings = _spellings(tokenizer, labels)
-    blank = [("Even a blank text", "N/A")] if calibrate else []
-    trees = [
-        _LabelTree(_prompt(tokenizer, template, opening, text), spellings, subject)
-        for subject, text in blank + many
-    ]
-    run([feed for tree in trees for feed in tree.feeds()])
-    bias = trees.pop(0).logprobs(labels) if calibrate else 0.0
-    results = []
-    for tree in trees:
-        logprobs = tree.logprobs(labels) - bias
-        chances = np.exp(logprobs - np.logaddexp.reduce(logprobs))
-        results.append(dict(zip(labels, chances.tolist(), strict=True)))
-    return results[0] if isinstance(texts, str) else results
 
 
-def _prompt(tokenizer: Tokenizer, template: ChatTemplate, opening: str, text: str) -> list[int]:
-    """The answer is begun for the model, or a small one would start a sentence instead."""
-    closing = "Which label fits the text best? Answer with the label only."
-    question = f"{opening}\n\nText: {text}\n\n{closing}"
-    if template.source is None:
-        return tokens_of(tokenizer, f"{question}\nLabel:")
-    prompt = template.render(question, template_args={"enable_thinking": False})
-    thinking = prompt.reasoning
-    skip = f"\n{thinking.closer}\n\n" if thinking and thinking.opened else ""
-    return prompt.tokens + tokenizer.encode(f"{skip}Label:", add_special=False)
+class _Question:
+    """An instruction and its labels, which can be put to the model about any text."""
 
+    def __init__(
+        self, feeder: Feeder, template: ChatTemplate, instruction: str, labels: list[str]
+    ) -> None:
+        feeder.inputs.refuse_far_too_long([instruction, *labels])
+        self.labels = labels
+        self._feeder = feeder
+        self._tokenizer = feeder.inputs.tokenizer
+        self._template = template
+        self._instruction = instruction
+        self._tree = LabelTree(self._tokenizer, labels)
+        # Given a list, a small model mostly answers with its first label. Examples, in which each
+        # label is the answer to its own name, put them on a more equal footing.
+        self._examples = labels if len(labels) <= MOST_EXAMPLES else []
 
-def _spellings(tokenizer: Tokenizer, labels: Sequence[str]) -> dict[Path, str]:
-    """A model may start its answer with a capital, and still mean the label."""
-    meanings = {label[0].upper() + label[1:]: label for label in labels}
-    meanings |= {label: label for label in labels}
-    return {tuple(encode_continuation(tokenizer, f" {text}")): meanings[text] for text in meanings}
+    def task(self, text: str) -> Task[Logprobs]:
+        if not isinstance(text, str):
+            raise TypeError(f"classify takes a str or a list of them, not {text!r:.60}")
+        return self._tree.task(self._prompt(text))
 
+    def logprobs(self, texts: Sequence[str]) -> list[Logprobs]:
+        """For a few texts that are no batch of the caller's, so an error names no item."""
+        self._feeder.inputs.refuse_far_too_long(texts)
+        tasks = [self.task(text) for text in texts]
+        self._feeder.run(feed for feeds, _ in tasks for feed in feeds)
+        return [finish() for _, finish in tasks]
 
-class _LabelTree:
-    """The labels' tokens as a tree that grows from the prompt, with a probability on each edge."""
+    def bias(self) -> Logprobs:
+        """Each label's mean log-probability, over texts that are none of the caller's.
 
-    def __init__(self, prompt: list[int], spellings: dict[Path, str], subject: str) -> None:
-        self._prompt, self._spellings = prompt, spellings
-        self._subject = f"{subject}, with the instruction and labels,"
-        self._edges: dict[Path, dict[int, float]] = {}
-        for path in spellings:
-            for depth, token in enumerate(path):
-                self._edges.setdefault(path[:depth], {})[token] = math.nan
+        The labels' names are among them: among topics, everyday texts alone would all be `other`.
+        """
+        known = _biases.setdefault(self._template, {})
+        key = (self._instruction, *self.labels)
+        if (bias := known.get(key)) is None:
+            bias = np.mean(self.logprobs([*REFERENCE_TEXTS, *self._examples]), axis=0)
+            if len(known) >= _BIASES_KEPT:
+                known.clear()
+            known[key] = bias
+        return bias
 
-    def feeds(self) -> list[Feed]:
-        """One for each branch, asking only for the rows that no earlier branch has."""
-        feeds = []
-        covered: set[Path] = set()
-        for path in sorted(self._edges, key=len, reverse=True):
-            if new := {path[:depth] for depth in range(len(path) + 1)} - covered:
-                covered |= new
-                tokens = [*self._prompt, *path]
-                feeds.append(Feed(tokens, len(new), self._receiver(path), subject=self._subject))
-        return feeds
+    def _prompt(self, text: str) -> list[int]:
+        """The answer is begun for the model, or a small one would start a sentence instead."""
+        opening = self._instruction
+        if not self._examples:
+            opening += f" The labels are: {', '.join(self.labels)}."
+        messages = [{"role": "system", "content": opening}]
+        for label in self._examples:
+            messages.append({"role": "user", "content": f"Text: {label}"})
+            messages.append({"role": "assistant", "content": f"Label: {label}"})
+        messages.append({"role": "user", "content": f"Text: {text}"})
 
-    def _receiver(self, path: Path) -> Callable[[int, Floats], None]:
-        def receive(position: int, rows: Floats) -> None:
-            for depth, row in enumerate(rows, position + 1 - len(self._prompt)):
-                edges, total = self._edges[path[:depth]], log_total(row)
-                edges.update({token: float(row[token]) - total for token in edges})
-
-        return receive
-
-    def logprobs(self, labels: Sequence[str]) -> NDArray[np.float64]:
-        totals = dict.fromkeys(labels, -math.inf)
-        for path, label in self._spellings.items():
-            totals[label] = np.logaddexp(totals[label], self._logprob(path))
-        return np.array(list(totals.values()))
-
-    def _logprob(self, path: Path) -> float:
-        """Of this spelling, less what goes on into a longer label, as "spam" into "spam call"."""
-        reached = sum(self._edges[path[:depth]][token] for depth, token in enumerate(path))
-        goes_on = sum(map(math.exp, self._edges.get(path, {}).values()))
-        return reached + math.log(max(1 - goes_on, 1e-30))
+        if self._template.source is None:
+            lines = [message["content"] for message in messages]
+            return tokens_of(self._tokenizer, "\n".join([*lines, "Label:"]))
+        prompt = self._template.render(messages, template_args={"enable_thinking": False})
+        thinking = prompt.reasoning
+        skip = f"\n{thinking.closer}\n\n" if thinking and thinking.opened else ""
+        return prompt.tokens + self._tokenizer.encode(f"{skip}Label:", add_special=False)

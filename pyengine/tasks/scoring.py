@@ -15,7 +15,6 @@ from pyengine.sampling.logprobs import Logprob, log_total, token_logprob
 from pyengine.sampling.options import MOST_ALTERNATIVES
 from pyengine.text.tokenizer import Tokenizer
 
-Run = Callable[[Sequence[Feed]], None]
 Text = str | Sequence[int]
 
 _REFERENCE_BYTES = 32 << 20  # of the other model's log-probabilities, held at one time

@@ -73,5 +73,5 @@ def test_an_overflow_says_which_text_is_too_long(folders, length):
                 call(["a", long, "b"])
             with pytest.raises(pyengine.ContextOverflowError, match=r"^The input"):
                 call(long)
-        with pytest.raises(pyengine.ContextOverflowError, match="blank text, with the instruction"):
+        with pytest.raises(pyengine.ContextOverflowError, match="with the instruction and labels"):
             model.classify(["a"], ["yes", "no"], instruction="~" * 2000)
