@@ -96,13 +96,14 @@ def zip_members(region: Region) -> dict[str, Region]:
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
         for entry in entries:
             require_inside(region.name, entry.filename)
-            # As in torch. zipfile would unpack the others with no bound on memory.
+            # torch reads only these two. zipfile would unpack others with no bound on memory.
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise region.damaged(
                     f"{entry.filename} has a compression method other than deflate"
                 )
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
-            if region.size < region.file.size:  # the expansions of the two would multiply
+            # Each level of compression could expand by the most that is allowed.
+            if region.size < region.file.size:
                 raise region.damaged("it is compressed inside another archive")
             return zip_members(stored_copy(region, archive))
     return dict(

@@ -95,7 +95,7 @@ def read_weight_map(index: Path) -> dict[str, str]:
             require_inside(str(index), shard)
     if not weight_map:
         raise damaged(str(index), "it lists no tensors")
-    # Under many spellings, one shard would be read many times.
+    # Normalize the names, or "a" and "./a" would open one shard twice.
     return {name: str(PurePosixPath(shard)) for name, shard in weight_map.items()}
 
 

@@ -47,11 +47,13 @@ def stand_ins(source: str, entries: Iterable[Entry]) -> dict[str, Tensor]:
 
 def place_tensors(region: Region, entries: Iterable[Entry]) -> dict[str, Tensor]:
     """Map the entries, in the file's order. They must not overlap."""
+    # From the last tensor back, so that a cut file's error names the size it should have.
     placed = [
         (offset, region.tensor(name, dtype, shape, offset))
-        for offset, name, dtype, shape in sorted(entries, reverse=True)  # report the full size
-    ][::-1]
-    filled = [(start, start + size, t) for start, t in placed if (size := t.nbytes)]
+        for offset, name, dtype, shape in sorted(entries, reverse=True)
+    ]
+    placed.reverse()
+    filled = [(start, start + tensor.nbytes, tensor) for start, tensor in placed if tensor.nbytes]
     for (_, end, tensor), (start, _, following) in itertools.pairwise(filled):
         if end > start:
             raise region.damaged(f"tensors {tensor.name} and {following.name} overlap")
@@ -86,7 +88,8 @@ def refuse_unfilled(
     region: Region, tensors: Iterable[Tensor], may_be_zero: Callable[[Tensor], bool]
 ) -> None:
     """Catch a download that was preallocated and abandoned, from the zeros that end `region`."""
-    if region.array()[-32:].any():  # as a zip archive always does, with its directory
+    # Most files end in something other than zeros. A zip archive always does: its directory.
+    if region.array()[-32:].any():
         return
     inside = (tensor for tensor in tensors if tensor.mapped and tensor.size)
     for tensor in sorted(inside, key=lambda tensor: -tensor.data.ctypes.data):

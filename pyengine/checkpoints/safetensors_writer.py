@@ -11,7 +11,8 @@ def safetensors_header(tensors: Sequence[Tensor]) -> bytes:
     index: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for tensor in tensors:
-        span = [start, start := start + tensor.nbytes]
+        span = [start, start + tensor.nbytes]
+        start += tensor.nbytes
         index[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(index, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -15,7 +15,8 @@ from pyengine.errors import ModelFileError, UnsupportedModelError
 
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
-MOST_VALUES = 2**59  # NumPy bounds the product of the other axes even when one is 0
+# NumPy refuses a larger shape even if one axis is 0, so empty axes are left out of the count.
+MOST_VALUES = 2**59
 _VALUES_WORTH_A_THREAD = 2**16
 
 
@@ -103,7 +104,8 @@ class Tensor:
             self.verify()
             if flat.size != self.nbytes:
                 raise ModelFileError(f"{self} needs {self.nbytes} bytes but has {flat.size}.")
-            # Behind a memoryview, `data` is the base of all later views, which so keep it alive.
+            # Going through a memoryview makes `data` the base of every view taken from it.
+            # Those views then keep it alive, and the weak reference with it.
             data = np.frombuffer(flat.data.toreadonly(), np.uint8)
             self._loaded = weakref.ref(data)
         return data

@@ -28,7 +28,7 @@ COMMANDS = {
     "pull": Command(
         "fetch a model from the hub, or bring it up to date",
         ("pull HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M",),
-        "--file --revision",
+        "--file --revision --memory-limit",
     ),
     "list": Command("list the models that have been fetched or converted", ("list",), "--json"),
     "rm": Command(

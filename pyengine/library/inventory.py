@@ -65,8 +65,8 @@ def remove_model(name: str, *, keep_copies: bool = False, dry_run: bool = False)
     repository, tag = split_tag(name)
     if not REPOSITORY.fullmatch(repository):
         raise ValueError(f"Only cached models are deleted, by names like owner/name; not {name}.")
-    kept = [] if keep_copies else _copies_named(repository, tag)
-    doomed = {path: path.lstat().st_size for path in kept}
+    converted = [] if keep_copies else _copies_named(repository, tag)
+    doomed = {path: path.lstat().st_size for path in converted}
     folders = _folders_named(repository)
     cache = _scan(folders)
     if tag:
@@ -78,7 +78,7 @@ def remove_model(name: str, *, keep_copies: bool = False, dry_run: bool = False)
         raise FileNotFoundError(f"No cached model is named {name}. `pyengine list` shows them.")
     if dry_run:
         return doomed
-    for path in kept:
+    for path in converted:
         path.unlink()
         with suppress(OSError):  # unless it has the copy of another type
             path.parent.rmdir()

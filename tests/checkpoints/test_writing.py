@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from support.models import tiny_model
 
+import pyengine
 from pyengine.checkpoints.writing import replacing
 
 WRITER = """
@@ -44,3 +46,15 @@ def test_a_write_that_does_not_reach_the_disk_keeps_the_old_file(tmp_path, monke
     with pytest.raises(OSError, match=r"Input/output.*out"), replacing(tmp_path / "out") as stream:
         stream.write(b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("quantize", [None, "Q8_0"])
+def test_a_source_that_is_cut_during_a_conversion_gives_an_error_and_no_file(tmp_path, quantize):
+    source = tiny_model("llama", tmp_path / "source")
+
+    def cut(written, total):
+        os.truncate(source / "model.safetensors", 0)
+
+    with pytest.raises(pyengine.ModelFileError, match="truncated or overwritten"):
+        pyengine.convert(source, tmp_path / "out/m.gguf", quantize=quantize, progress=cut)
+    assert not list((tmp_path / "out").iterdir())

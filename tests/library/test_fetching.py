@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -175,6 +176,32 @@ def test_so_are_settings_that_cannot_be_met(hub, source, settings, problem):
     with pytest.raises(ValueError, match=problem):
         pyengine.load(source, **settings)
     assert hub.sent < weight_bytes(hub) / 8
+
+
+def test_pull_takes_a_memory_limit(hub, capfd):
+    assert main(["pull", "o/m:Q8_0", "--memory-limit", "10MB"]) == 1
+    assert "needs at least" in capfd.readouterr().err and hub.sent < weight_bytes(hub) / 8
+    assert main(["pull", "o/m:Q8_0", "--memory-limit", "1GB"]) == 0
+    assert capfd.readouterr().out.endswith("m-Q8_0.gguf\n")
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [("10MB", "no"), ("1GB", "yes")])
+def test_info_says_whether_a_model_fits(hub, capfd, limit, verdict):
+    assert main(["info", "o/m:Q8_0", "--memory-limit", limit]) == 0
+    assert re.search(f"^fits +{verdict}", capfd.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_headers_of_what_torch_saves_are_read(empty_hub, original, zipped):
+    import torch
+
+    state = {name: torch.tensor(array) for name, array in read_hub(original)[1].items()}
+    torch.save(state, original / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (original / "model.safetensors").unlink()
+    empty_hub.publish(original)
+    assert pyengine.inspect("o/m").parameters == sum(tensor.numel() for tensor in state.values())
+    assert empty_hub.sent < weight_bytes(empty_hub) / 8
 
 
 @pytest.fixture

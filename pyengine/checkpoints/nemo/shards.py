@@ -114,7 +114,8 @@ def read_chunk(
     if stored.size > byte_size(dtype, shape):
         raise stored.damaged(f"it is larger than a chunk of {dtype} {shape}")
     chunk = cropped(stored.tensor(name, dtype, shape, 0), room)
-    if stored.file.size - stored.start - stored.size <= 2 * tarfile.RECORDSIZE:  # it ends its file
+    bytes_after = stored.file.size - stored.start - stored.size
+    if bytes_after <= 2 * tarfile.RECORDSIZE:  # no more than the padding that ends an archive
         refuse_unfilled(stored, [chunk], is_no_weight_matrix)
     return chunk
 
