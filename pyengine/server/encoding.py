@@ -11,6 +11,7 @@ from pyengine.server.errors import Json
 
 _BYTES_IN_MEMORY = 2**19
 _BLOCK_BYTES = 2**16
+_ITEMS_A_PIECE = 128
 
 
 def encoded(content: object, *, ensure_ascii: bool = False) -> bytes:
@@ -25,6 +26,26 @@ def _logprob_entry(logprob: pyengine.Logprob) -> Json:
         return {"token": each.text, "logprob": each.logprob, "bytes": list(each.utf8)}
 
     return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+
+
+def _pieces(content: object) -> Iterator[bytes]:
+    """What `encoded` gives, in small pieces: a worker thread keeps memory that it once needed."""
+    if isinstance(content, dict) and content:
+        for index, (name, member) in enumerate(content.items()):
+            yield (b"," if index else b"{") + encoded(name) + b":"
+            yield from _pieces(member)
+        yield b"}"
+    elif isinstance(content, list) and len(content) > _ITEMS_A_PIECE:
+        for start in range(0, len(content), _ITEMS_A_PIECE):
+            yield (b"," if start else b"[") + encoded(content[start : start + _ITEMS_A_PIECE])[1:-1]
+        yield b"]"
+    elif isinstance(content, list) and content and isinstance(content[0], dict):
+        for index, item in enumerate(content):
+            yield b"," if index else b"["
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield encoded(content)
 
 
 class SpooledList:
@@ -55,4 +76,4 @@ class SpooledList:
         for item in items:
             if self.size:
                 self.size += self._file.write(b",")
-            self.size += self._file.write(encoded(item))
+            self.size += sum(map(self._file.write, _pieces(item)))

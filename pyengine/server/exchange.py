@@ -107,19 +107,14 @@ class Exchange:
         return reply
 
     async def send_json(self, content: Json) -> None:
-        body = await asyncio.to_thread(encoded, content)
-        await self._start_json(len(body))
-        await self._write(body, more=False)
+        spooled = self.held.enter_context(SpooledList())
+        await spooled.extend([content])
+        await self._send_spooled(b"", spooled, b"")
 
     async def send_list(self, head: Json, name: str, items: SpooledList) -> None:
         """Send the object `head`, with `items` as its last member."""
         closing = b"]}"
-        opening = encoded(head | {name: []}).removesuffix(closing)
-        await self._start_json(len(opening) + items.size + len(closing))
-        await self._write(opening)
-        for block in items.blocks():
-            await self._write(block)
-        await self._write(closing, more=False)
+        await self._send_spooled(encoded(head | {name: []}).removesuffix(closing), items, closing)
 
     async def send_event(self, content: Json, label: str = "") -> None:
         # Some clients would take a character such as U+2028 for the end of the line.
@@ -163,10 +158,15 @@ class Exchange:
     async def _disconnection(self) -> None:
         await self._request.receive()  # with the body read, no other message can come
 
-    async def _start_json(self, size: int) -> None:
+    async def _send_spooled(self, opening: bytes, items: SpooledList, closing: bytes) -> None:
         self.status = 200
+        size = len(opening) + items.size + len(closing)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size)]
         await self._start(headers)
+        await self._write(opening)
+        for block in items.blocks():
+            await self._write(block)
+        await self._write(closing, more=False)
 
     async def _stream(self, events: bytes, more: bool = True) -> None:
         if not self._streaming:

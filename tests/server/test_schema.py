@@ -142,7 +142,7 @@ def test_a_completions_alternatives_include_the_chosen_token(url):
     assert logprobs.top_logprobs == [{token: logprob} for token, logprob in chosen] != []
 
 
-@pytest.mark.parametrize("count", [0, 1, 5])
+@pytest.mark.parametrize("count", [0, 1, 300])
 def test_the_limit_the_usage_and_the_logprobs_agree(url, count):
     asked = {"max_completion_tokens": count, "ignore_eos": True, "logprobs": True}
     completion = whole(url, CHAT, asked)
