@@ -37,7 +37,7 @@ class ChargedGeneration(ChargedRequest, Generation):
 
     def end(self, error: BaseException | None = None) -> None:
         if isinstance(error, InvalidReplyError):  # of a tool call, which the transcript lacks
-            error.text = self.decode(self.tokens[self.usage.prompt_tokens :])
+            error.text = self.decode(self._reply)
         super().end(error)
 
     def reply(self) -> Reply:
