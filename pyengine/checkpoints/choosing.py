@@ -132,6 +132,10 @@ def quantization_of(name: str) -> str:
     return stated[-1].upper() if stated else ""
 
 
+def is_last_resort(name: str) -> bool:
+    return _rank(name)[0] > 0
+
+
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 

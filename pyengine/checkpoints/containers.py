@@ -17,10 +17,11 @@ CONTAINERS = {
     "torch_reader": rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF",
     "safetensors_reader": rb".{5}\x00{3}\{",
 }
+LFS_POINTER = b"version https://git-lfs"
 IMPOSTORS = {
     rb"\Z": "is empty. Download or copy it again",
     rb"\x00+\Z": "starts with nothing but zeros, like a download that never began. Fetch it again",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
+    LFS_POINTER: "is a Git LFS pointer, not the model. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)": (
         "is an HTML page, not a model. Download the file itself and not the page that shows it"
     ),

@@ -12,15 +12,17 @@ from pyengine.checkpoints.choosing import (
     Wanted,
     choose,
     is_gguf,
+    is_last_resort,
     model_files,
 )
-from pyengine.checkpoints.containers import read_container
+from pyengine.checkpoints.containers import LFS_POINTER, read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled
 from pyengine.checkpoints.nemo import NEMO_CONFIGS
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
+MOST_POINTER_BYTES = 1024
 
 
 def open_path(path: Path, wanted: Wanted) -> Checkpoint:
@@ -37,7 +39,9 @@ def open_folder(folder: Path, wanted: Wanted) -> Checkpoint:
     if wanted.file or wanted.tag or not model_files(sizes):
         # A repository of GGUFs often has a subfolder for each type.
         sizes |= {name: size for name, size in file_sizes(folder, "*/*").items() if is_gguf(name)}
-    name = choose(f"The folder {folder}", without_stale_indexes(folder, sizes), wanted)
+    if not wanted.file and not wanted.tag:
+        sizes = without_stale_indexes(folder, without_lfs_pointers(folder, sizes))
+    name = choose(f"The folder {folder}", sizes, wanted)
     if not name:
         return with_companions(Checkpoint("", "folder", "hub", {}, {}), folder)
     if wanted.tag and wanted.weights and not is_gguf(name):
@@ -55,6 +59,18 @@ def file_sizes(folder: Path, pattern: str) -> dict[str, int]:
         path.relative_to(folder).as_posix(): path.stat().st_size if is_file(path) else 0
         for path in paths
     }
+
+
+def without_lfs_pointers(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    """A clone in which Git LFS fetched one model has only pointers for the others."""
+    weights = [name for name in model_files(sizes) if not name.endswith(INDEX_SUFFIX)]
+    small = (name for name in weights if 0 < sizes[name] <= MOST_POINTER_BYTES)
+    pointers = {name for name in small if (folder / name).read_bytes().startswith(LFS_POINTER)}
+    if all(
+        name in pointers or is_last_resort(name) for name in weights
+    ):  # then opening one says what to do
+        return sizes
+    return {name: size for name, size in sizes.items() if name not in pointers}
 
 
 def without_stale_indexes(folder: Path, sizes: dict[str, int]) -> dict[str, int]:

@@ -193,11 +193,13 @@ def join_parts(name: str, parts: list[Checkpoint]) -> Checkpoint:
                 f"{part.files[0].name} is not part {number + 1} of this set of {len(parts)} files "
                 f"and {len(tensors)} tensors. Download all the parts again."
             )
-    metadata = {
-        key: value for key, value in parts[0].metadata.items() if not key.startswith("split.")
-    }
+    metadata = without_split_keys(parts[0].metadata)
     files = tuple(file for part in parts for file in part.files)
     return replace(parts[0], name=name, metadata=metadata, tensors=tensors, files=files)
+
+
+def without_split_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if not key.startswith("split.")}
 
 
 def read_part(name: str, file: MappedFile) -> Checkpoint:

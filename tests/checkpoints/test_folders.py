@@ -261,6 +261,16 @@ def test_an_index_whose_shards_are_all_gone_gives_way(tmp_path):
     np.testing.assert_equal(open_checkpoint(tmp_path).state_dict(), ARRAYS)
 
 
+def test_a_clone_opens_the_one_model_that_git_lfs_fetched(tmp_path):
+    for name in "model.safetensors", "m-Q4_0.gguf":
+        written(tmp_path / name, b"version https://git-lfs.github.com/spec/v1\n")
+    written(tmp_path / "optimizer.pt", b"other")
+    with pytest.raises(ModelFileError, match="git lfs pull"):
+        open_checkpoint(tmp_path)
+    write_gguf(tmp_path / "m-Q8_0.gguf", ARRAYS)
+    np.testing.assert_equal(open_checkpoint(tmp_path).state_dict(), ARRAYS)
+
+
 def test_an_adapter_beside_its_model_is_taken_when_one_is_asked_for(tmp_path):
     write_safetensors(tmp_path / "model.safetensors", ARRAYS)
     write_safetensors(tmp_path / "adapter_model.safetensors", {"lora": ARRAYS["a"]})

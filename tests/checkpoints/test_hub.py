@@ -228,6 +228,17 @@ def test_fetching_from_a_later_commit_leaves_earlier_files_usable_offline(quanti
     assert list(open_checkpoint("o/m:Q8_0").tensors) == ["Q8_0"]
 
 
+def test_the_headers_of_a_split_gguf_are_those_of_the_whole(hub, tmp_path):
+    (tmp_path / "parts").mkdir()
+    write_gguf(tmp_path / "parts/m-Q8_0.gguf", ARRAYS, split_max_tensors=2)
+    hub.publish(tmp_path / "parts")
+    seen = []
+    whole = open_checkpoint("o/m:Q8_0", check=seen.append)
+    [headers] = seen
+    assert (headers.name, headers.metadata) == (whole.name, whole.metadata)
+    assert repr(headers.tensors) == repr(whole.tensors)
+
+
 def test_a_killed_download_is_swept_but_a_live_one_is_not(quantizations, tmp_path):
     blobs = tmp_path / "cache/models--o--m/blobs"
     dead = written(blobs / "aaa.12345678.incomplete", b"half")

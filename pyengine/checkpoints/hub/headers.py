@@ -13,6 +13,7 @@ from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.choosing import unsplit
 from pyengine.checkpoints.containers import read_header
 from pyengine.checkpoints.files import IncompleteFileError, MappedFile
+from pyengine.checkpoints.gguf_reader import without_split_keys
 from pyengine.checkpoints.hub.commits import TIMEOUT_SECONDS, Commit
 from pyengine.checkpoints.hub.failures import explaining
 from pyengine.checkpoints.layout import by_name
@@ -31,7 +32,10 @@ def fetch_headers(commit: Commit, parts: Sequence[str]) -> Checkpoint | None:
         return None
     tensors = (tensor for header in headers for tensor in header.tensors.values())
     name = PurePosixPath(unsplit(parts[0])).stem
-    return replace(headers[0], name=name, tensors=by_name(commit.repository, tensors))
+    metadata = without_split_keys(headers[0].metadata)
+    return replace(
+        headers[0], name=name, metadata=metadata, tensors=by_name(commit.repository, tensors)
+    )
 
 
 def _fetch_header(commit: Commit, file: str) -> Checkpoint | None:
