@@ -93,6 +93,8 @@ HARMLESS_IN_CONFIG: Mapping[str, list[Any] | None] = {
     # These say what the model does anyway.
     "norm_topk_prob": [True],
     "attn_output_gate": [True],  # the shapes confirm it
+    "context_window": ANY,
+    "context_window_size": ANY,
     "dual_chunk_attention_config": ANY,  # for contexts beyond the one that the config states
     "full_attn_mod": [1],
     "output_attentions": ANY,

@@ -101,6 +101,7 @@ PUBLISHED_EXTRAS = {
     },
     "qwen2": {"use_mrope": False, "dual_chunk_attention_config": {"chunk_size": 262144}},
     "qwen3": {"rope_scaling": YARN | {"attn_factor": 0.878, "finetuned": True}},
+    "qwen3moe": {"use_qk_norm": True, "qkv_bias": False, "router_aux_loss_coef": 0.0},
     "qwen35": {
         "attn_output_gate": True,
         "mtp_num_hidden_layers": 1,

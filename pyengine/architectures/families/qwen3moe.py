@@ -46,7 +46,7 @@ QWEN3_MOE = ModelType(
         Translation(to_gguf=to_gguf, to_hub=to_hub),
     ],
     synonyms={"num_local_experts": "num_experts"},
-    unread={"layer_types"},
+    unread={"layer_types", "use_qk_norm"},
     defaults=qwen2.DEFAULTS
     | {"intermediate_size": 6144, "num_experts_per_tok": 8, "num_key_value_heads": 4},
 )
