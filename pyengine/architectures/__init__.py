@@ -1,8 +1,7 @@
 """From a checkpoint to the operations of its forward pass."""
 
-from pyengine.architectures.description import describe, require_supported
+from pyengine.architectures.description import LoraSource, describe, require_supported
 from pyengine.architectures.family import Forward
-from pyengine.architectures.lora import LoraSource
 from pyengine.architectures.network import Network
 
 __all__ = ["Forward", "LoraSource", "Network", "describe", "require_supported"]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from pyengine.architectures import families
 from pyengine.architectures.layers import hub_rope, rope
 from pyengine.architectures.layers.embeddings import HAS_HEAD, HEAD, TOKEN_TABLE
-from pyengine.architectures.lora import LoraSource, adapted
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
 from pyengine.architectures.translation import ModelType, is_tied
 from pyengine.architectures.unknown_keys import check_config_keys, check_gguf_keys, without_keys
-from pyengine.checkpoints import Checkpoint, as_language_model
+from pyengine.checkpoints import Checkpoint, Source, as_language_model
 from pyengine.errors import ModelFileError
+
+LoraSource: TypeAlias = Source | tuple[Source, float]
 
 SHORT_NAMES = {
     "rope_base": "rope.freq_base",
@@ -57,7 +58,11 @@ def describe(
         )
     if not network.hub_order:
         check_gguf_keys(settings)
-    return network if lora is None else adapted(network, lora)
+    if lora is None:
+        return network
+    from pyengine.architectures.lora import adapted
+
+    return adapted(network, lora)
 
 
 def require_supported(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> None:

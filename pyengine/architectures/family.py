@@ -1,7 +1,6 @@
 """What a family's module provides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pyengine.architectures.layers import norms, rope
@@ -21,14 +20,13 @@ class Forward(NamedTuple):
         return self.logits or self.hidden
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     """One architecture of GGUF."""
 
     forward: Callable[[Scope], Forward]
     model_types: Sequence[ModelType]
     """Its forms on the hub. A model is saved as the first that can hold it."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = {}
     """For keys that a GGUF may lack. A function among them is called with the other settings."""
     context: Callable[[Scope], rope.Context] = rope.context
     eps_key: str = norms.RMS_EPS

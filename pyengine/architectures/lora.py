@@ -6,7 +6,6 @@ import math
 import re
 from dataclasses import replace
 from numbers import Real
-from typing import TypeAlias
 
 import numpy as np
 
@@ -22,12 +21,10 @@ from pyengine.checkpoints.tensor import quietly
 from pyengine.errors import ModelFileError
 from pyengine.native.graph import Floats
 
-LoraSource: TypeAlias = Source | tuple[Source, float]
-
 GGUF_FACTOR = re.compile(r"(?P<target>.+)\.lora_[ab]")
 
 
-def adapted(network: Network, lora: LoraSource) -> Network:
+def adapted(network: Network, lora: Source | tuple[Source, float]) -> Network:
     """With a scale of s, each weight goes that share of the way to its adapted value."""
     source, scale = lora if isinstance(lora, tuple) and len(lora) == 2 else (lora, 1.0)
     if not isinstance(scale, Real) or not math.isfinite(scale):

@@ -185,8 +185,8 @@ class _Reader:
         ups = up.reshape(len(up), -1, count).transpose(2, 0, 1)
         block = (self._gguf_name(f"{module}.down_proj") or "").removesuffix("down_exps.weight")
         is_down = self.tensors[f"{block}down.0.weight"].shape == (len(up), down.shape[-1])
-        stack, roles = ("down_proj", ["down"]) if is_down else ("gate_up_proj", ["gate", "up"])
-        scaling = self._scaling(f"{module}.{stack}", rank=downs.shape[1])
+        roles = ["down"] if is_down else ["gate", "up"]
+        scaling = self._scaling(f"{module}.{'_'.join(roles)}_proj", rank=downs.shape[1])
         for expert in range(count):
             for role, rows in zip(roles, np.split(ups[expert], len(roles)), strict=True):
                 name = f"{block}{role}.{expert}.weight"
@@ -195,16 +195,10 @@ class _Reader:
 
     def _replace_rows(self, module: str, name: str, rows: Floats) -> None:
         """Trained tokens, as a low-rank change, so that their table can stay in its file."""
-        tokens = self.config.get("trainable_token_indices", self.config.get("token_indices"))
-        if isinstance(tokens, dict):  # by the ends of the modules' names
-            tokens = next(
-                (ids for end, ids in tokens.items() if module.endswith(end)), None
-            ) or next(iter(tokens.values()), None)
         table = self._current(name)
         known = range(table.shape[0])
-        if not isinstance(tokens, list) or not all(
-            type(each) is int and each in known for each in tokens
-        ):
+        tokens = self._trained_tokens(module)
+        if not all(type(token) is int and token in known for token in tokens):
             raise ValueError
         difference = rows - np.stack([table[token].floats() for token in tokens])
         one_hot = np.zeros((len(known), len(tokens)), np.float32)
@@ -213,6 +207,13 @@ class _Reader:
         self.changes.low_rank[name] = LowRank(difference, one_hot)
         if name == TOKEN_TABLE and self.is_tied:
             self.changes.low_rank.setdefault(HEAD, self.changes.low_rank[name])
+
+    def _trained_tokens(self, module: str) -> list[int]:
+        stated = self.config.get("trainable_token_indices", self.config.get("token_indices"))
+        if isinstance(stated, dict) and stated:  # by the ends of the modules' names
+            own = [tokens for ending, tokens in stated.items() if module.endswith(ending)]
+            stated = (own or [*stated.values()])[0]  # a tied head has the embeddings' tokens
+        return stated if isinstance(stated, list) else []
 
     def _scaling(self, module: str, rank: int) -> np.float32:
         alpha = self.config.number("lora_alpha", 8)

@@ -31,23 +31,22 @@ IRRELEVANT = re.compile(
 Keys: TypeAlias = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Translation:
+class Translation(NamedTuple):
     """How the hub spells one layer's keys and tensors. Every field is optional."""
 
-    names: Mapping[str, str] = field(default_factory=dict)
+    names: Mapping[str, str] = {}
     """Of tensors outside the blocks: the hub's, then GGUF's. ".weight" and ".bias" carry over."""
-    block_names: Mapping[str, str] = field(default_factory=dict)
+    block_names: Mapping[str, str] = {}
     """The same within a block. A 0 stands for any number."""
-    counts: Mapping[str, str] = field(default_factory=dict)
+    counts: Mapping[str, str] = {}
     """Integer keys that mean the same on both sides: the hub's, then GGUF's."""
-    numbers: Mapping[str, str] = field(default_factory=dict)
+    numbers: Mapping[str, str] = {}
     """The same for floats."""
     to_gguf: Callable[[Settings], Keys] = lambda config: {}
     """The other GGUF keys, without the architecture's prefix, from a config."""
     to_hub: Callable[[Scope], Keys] = lambda model: {}
     """The reverse."""
-    refused: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    refused: Mapping[str, Sequence[Any]] = {}
     """Config keys that ask for what is not built, each with its harmless values."""
     promised: Callable[[Settings], Iterable[str]] = lambda config: ()
     """Tensors that a GGUF may lack, but that a config calls for in each block."""

@@ -14,9 +14,9 @@ from pyengine.errors import UnsupportedModelError
 log = logging.getLogger(__name__)
 
 
-def _any_word(*words: str) -> re.Pattern[str]:
-    """Matches whole words of a key, so that "rope" is not found in "properties"."""
-    return re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])", re.IGNORECASE)
+def _any_word(*words: str) -> str:
+    """A pattern for whole words of a key, so that "rope" is not found in "properties"."""
+    return rf"(?i)(?<![a-z])({'|'.join(words)})(?![a-z])"
 
 
 DECISIVE = _any_word(
@@ -33,7 +33,7 @@ INCIDENTAL = _any_word(
     *["vision", "visual", "image", "video", "audio", "mm", "mtp"],
 )
 # A switch that is off asks for nothing, unless the thing is normally on.
-NORMALLY_ON = re.compile(r"(use|apply|enable)_(rope|rotary)|scale_attn|causal|do_layer_norm|pre_")
+NORMALLY_ON = r"(use|apply|enable)_(rope|rotary)|scale_attn|causal|do_layer_norm|pre_"
 
 ANY = None
 # Keys that real files state, and the values with which they leave the results as they are.
@@ -109,7 +109,7 @@ def check_gguf_keys(settings: Settings) -> None:
     unread = {key.removeprefix(settings.prefix) for key in own} - settings.read.keys()
     peeking = Settings(settings.values, settings.prefix)
     unknown = _unknown({key: peeking.get(key) for key in unread}, HARMLESS_IN_GGUF)
-    _refuse({key: value for key, value in unknown.items() if DECISIVE.search(key)})
+    _refuse({key: value for key, value in unknown.items() if re.search(DECISIVE, key)})
     if unknown:
         log.warning("pyengine does not know these keys, and ignores them: %s", ", ".join(unknown))
 
@@ -122,8 +122,8 @@ def check_config_keys(config: Settings, model_type: ModelType) -> None:
     decisive = {
         key: value
         for key, value in unknown.items()
-        if DECISIVE.search(key) and not INCIDENTAL.search(key)
-        if value not in (False, {}, []) or NORMALLY_ON.match(key)
+        if re.search(DECISIVE, key) and not re.search(INCIDENTAL, key)
+        if value not in (False, {}, []) or re.match(NORMALLY_ON, key)
     }
     _refuse(decisive | _unknown(hub_rope.stated_keys(config), hub_rope.KNOWN_KEYS))
     # Not a warning: every config has such keys, from `architectures` to `use_cache`.

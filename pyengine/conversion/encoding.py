@@ -55,7 +55,8 @@ class Recoding(NamedTuple):
             ) from None
 
     def slabs(self) -> Iterator[Recoding]:
-        name, dtype, size = self.source.name, self.source.dtype, self.source.size
+        dtype = self.source.dtype
+        size = self.source.size
         if 0 < size <= SLAB_VALUES and self.source.mapped:
             yield self
             return
@@ -63,11 +64,15 @@ class Recoding(NamedTuple):
         for start in range(0, size, SLAB_VALUES):
             shape = (min(SLAB_VALUES, size - start),)
             stored = data[byte_size(dtype, (start,)) :][: byte_size(dtype, shape)]
-            yield Recoding(Tensor(name, dtype, shape, partial(np.asarray, stored)), self.dtype)
+            slab = Tensor(self.source.name, dtype, shape, partial(np.asarray, stored))
+            yield Recoding(slab, self.dtype)
 
 
 def require_finite(tensor: Tensor) -> None:
-    """As signed integers the positive floats come last, and as unsigned ones the negative."""
+    """Compares the floats' bits as integers, which needs no conversion.
+
+    Infinity and NaN have the largest bits: the positive ones if signed, the negative if unsigned.
+    """
     if not (infinity := INFINITY_BITS.get(tensor.dtype)):
         return
     bits = tensor.items()
@@ -125,7 +130,8 @@ def quantized(network: Network, quantize: str, threads: int) -> Network:
 
 
 def collected(tensor: Tensor, slabs: Iterator[Bytes]) -> Tensor:
-    data, filled = np.empty(tensor.nbytes, np.uint8), 0
+    data = np.empty(tensor.nbytes, np.uint8)
+    filled = 0
     for slab in slabs_of(tensor, slabs):
         data[filled : filled + slab.size] = slab
         filled += slab.size

@@ -69,7 +69,8 @@ class Mix:
 
         heads = setting("attention.head_count", 0)
         kv_heads = setting("attention.head_count_kv", heads)
-        self.recipe, self.layers = recipe, network.layers
+        self.recipe = recipe
+        self.layers = network.layers
         self.queries_per_value = heads // kv_heads if kv_heads else 0
         self.eight_experts = setting("expert_count", 0) == 8
         self.head_names = ("output.weight",) if "output.weight" in network.tensors else EMBEDDINGS
@@ -100,9 +101,9 @@ class Mix:
             early_down = role == "ffn_down" and layer < self.layers // 8
             return "Q5_K" if shared_values or early_down else base
         if name.endswith("_M") and role == "ffn_down":
-            return "Q6_K" if is_favoured(layer, self.layers) else base
+            return "Q6_K" if takes_more_bits(layer, self.layers) else base
         if name.endswith("_M") and role == "attn_v":
-            if is_favoured(self.value_layers.index(layer), len(self.value_layers)):
+            if takes_more_bits(self.value_layers.index(layer), len(self.value_layers)):
                 return "Q6_K"
             is_70b = self.layers == 80 and self.queries_per_value > 1
             return "Q5_K" if is_70b else base
@@ -115,6 +116,6 @@ def place_of(name: str) -> tuple[int, str]:
     return (int(found[1]), found[2].replace("attn_qkv", "attn_v")) if found else (-1, name)
 
 
-def is_favoured(index: int, count: int) -> bool:
+def takes_more_bits(index: int, count: int) -> bool:
     """The first and last eighths, and every third between them."""
     return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2

@@ -251,18 +251,12 @@ def test_a_model_without_a_head_only_embeds_in_every_form(extra, config, tmp_pat
     def body(name):
         return name.removeprefix("model.") if name != "lm_head.weight" else None
 
-    whole = network_of(tiny_model("llama", tmp_path / "whole"))
-    expected = logits_of(
-        replace(
-            whole,
-            metadata=whole.metadata | {"llama.has_head": False},
-            tensors={name: each for name, each in whole.tensors.items() if name != "output.weight"},
-        )
-    )
+    head = random_weights("llama", tiny_config("llama"))["lm_head.weight"]
     folder = resaved("llama", tmp_path / "body", body, extra, **config)
     gguf = network_of(pyengine.convert(folder, tmp_path / "body.gguf"))
     for network in network_of(folder), gguf, network_of(write_hub(gguf, tmp_path / "back")):
-        assert_close(logits_of(network), expected)
+        hidden = logits_of(network)
+        assert_close(sample(hidden @ head.T), reference("llama"))
         with pytest.raises(UnsupportedModelError, match="only `embed` works"):
             network.require_head()
 

@@ -5,6 +5,7 @@ A module defines `FAMILY`, and nothing else has to be told of it.
 
 import importlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -13,6 +14,7 @@ from pyengine.architectures.settings import unsupported
 from pyengine.architectures.translation import ModelType
 
 
+@cache
 def names() -> list[str]:
     return sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
 

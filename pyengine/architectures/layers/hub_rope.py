@@ -167,7 +167,8 @@ def _yarn(stated: Settings, size: int) -> dict[str, Any]:
     Settings({"truncate": truncates}).refuse({"truncate": [True]})
     factor = _stretch(stated)
     magnitude = usual = rope.yarn_magnitude(factor)
-    strength, damping = stated.number("mscale", 0), stated.number("mscale_all_dim", 0)
+    strength = stated.number("mscale", 0)
+    damping = stated.number("mscale_all_dim", 0)
     if strength and damping:
         magnitude = rope.yarn_magnitude(factor, strength) / rope.yarn_magnitude(factor, damping)
     magnitude = stated.number("attention_factor", magnitude)

@@ -149,7 +149,8 @@ class Rope:
             self.size / 2 * math.log(self.original_context / (math.tau * turns), self.base)
             for turns in self.turns()
         )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.size - 1)
+        first = max(math.floor(fast), 0)
+        last = min(math.ceil(slow), self.size - 1)
         return np.clip((np.arange(self.size / 2) - first) / (last - first or 0.001), 0, 1)
 
 
