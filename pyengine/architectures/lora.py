@@ -48,6 +48,8 @@ def adapted(network: Network, lora: Source | tuple[Source, float]) -> Network:
             for name, change in changes.low_rank.items()
         }
         adapter.verify()  # or the copies could hold parts of two files
+    if HEAD in tensors and tensors[HEAD].shape != tensors[TOKEN_TABLE].shape:
+        raise _foreign(adapter, "It resizes only one of the embeddings and the head.")
     digest = _digest(low_rank, [tensors[name] for name in changes.whole])
     result = replace(network, tensors=tensors, adapter=low_rank, adapter_digest=digest)
     if idle := sorted(low_rank.keys() - result.model.ledger.adapted):

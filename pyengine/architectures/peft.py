@@ -180,6 +180,8 @@ class _Reader:
                 self.config.get("peft_version"),
                 ["0.19 and later, for experts"],
             )
+        if down.ndim != 2 or up.ndim != 2:
+            raise ValueError
         count = self.network.model.settings.count(COUNT, 1)
         downs = down.reshape(count, -1, down.shape[-1])
         ups = up.reshape(len(up), -1, count).transpose(2, 0, 1)
@@ -198,7 +200,8 @@ class _Reader:
         table = self._current(name)
         known = range(table.shape[0])
         tokens = self._trained_tokens(module)
-        if not all(type(token) is int and token in known for token in tokens):
+        in_table = all(type(token) is int and token in known for token in tokens)
+        if not in_table or rows.shape[:-1] != (len(tokens),):
             raise ValueError
         difference = rows - np.stack([table[token].floats() for token in tokens])
         one_hot = np.zeros((len(known), len(tokens)), np.float32)

@@ -109,6 +109,25 @@ def test_what_is_no_plain_adapter_for_this_model_is_refused(tmp_path):
         network_of(foreign)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"layers.0.mlp.up_proj.lora_A.weight": (4, 64)}, "has no 'lora_B'"),
+        ({"norm.lora_A.weight": (4, 64), "norm.lora_B.weight": (64, 4)}, r"is \(64,\)"),
+        ({"embed_tokens.token_adapter.trainable_tokens_delta": (1, 64)}, "trainable_tokens_delta"),
+        ({"embed_tokens.weight": (290, 64)}, "resizes only one"),
+    ],
+)
+def test_an_incomplete_adapter_is_refused(shapes, message, tmp_path):
+    arrays = {
+        f"base_model.model.model.{name}": np.ones(shape, np.float32)
+        for name, shape in shapes.items()
+    }
+    adapter = write_peft(tmp_path / "lora", {}, arrays, trainable_token_indices=[1, 2])
+    with pytest.raises(ModelFileError, match=message):
+        network_of(tiny_model("llama", tmp_path / "hub"), lora=adapter)
+
+
 def test_a_scale_takes_dora_and_whole_tensors_part_of_the_way(tmp_path):
     weights = random_weights("llama", tiny_config("llama"))
     module = "model.layers.1.self_attn.q_proj"
