@@ -55,6 +55,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         "tokens": tokens,
         "kinds": bytes(iter(keys.get("token_type", [Kind.NORMAL] * len(tokens)))),
         "add_eos": bool(keys.get("add_eos_token")),
+        "prefixes_chats": True,
     }
     vocabulary = _MODELS[model](keys, fields)
     if model == "llama" and _is_phi3(metadata, vocabulary):

@@ -93,11 +93,11 @@ class ChatTemplate:
         return source
 
     def _encode(self, parts: list[Part]) -> list[int]:
-        """Fine-tunes are often exported with BOS taken out of the template, for engines to add."""
+        """A GGUF is often exported with BOS taken out of the template, for engines to add."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode_parts(parts)
         first = next((part for part in parts if isinstance(part, int) or part.strip()), None)
-        prefix = tokenizer.vocabulary.prefix
+        prefix = tokenizer.vocabulary.prefix if tokenizer.vocabulary.prefixes_chats else []
         if isinstance(first, int) and first in (tokenizer.bos, *prefix[:1]):
             return tokens
         return prefix + tokens

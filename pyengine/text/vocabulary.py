@@ -54,6 +54,9 @@ class Vocabulary:
     end_tokens: frozenset[int] = frozenset()  # those that the files name beside "eos"
     add_bos: bool = False
     add_eos: bool = False
+    # Whether a chat also gets BOS where its template has none. So says llama.cpp, for which GGUF
+    # files are made. In transformers, the template alone decides.
+    prefixes_chats: bool = False
     # What is added in place of BOS and of EOS, where a tokenizer names other tokens for that.
     prefix_ids: tuple[int, ...] = ()
     suffix_ids: tuple[int, ...] = ()

@@ -66,7 +66,8 @@ class WordEncoder:
     def _seams(self) -> re.Pattern[str]:
         """The spaces that no token reaches across. SentencePiece's words are whole texts."""
         spellings = "\n".join(self._vocabulary.tokens)
-        bridged = set(re.findall(f"([^{SPACE}\n]){SPACE}", spellings))
+        # A pattern that starts with a plain character is searched for many times faster.
+        bridged = set(re.findall(f"{SPACE}(?<=([^{SPACE}\n]){SPACE})", spellings))
         return re.compile(f"(?<=[^{SPACE}\n{re.escape(''.join(bridged))}])(?={SPACE})")
 
     def _tokens(self, word: str) -> list[int]:

@@ -124,7 +124,15 @@ def test_a_separate_tokenizer_is_completed_by_its_model(tmp_path):
     ):
         tokenizer = load_tokenizer(tmp_path, model=model)
         assert TURN in tokenizer.end_tokens
-        assert ChatTemplate(tokenizer).render("").tokens == [BOS, TURN]
+        assert ChatTemplate(tokenizer).render("").tokens == [TURN]
+
+
+def test_a_folders_chat_has_no_bos_that_its_template_lacks(tmp_path):
+    write(tmp_path, {"tokenizer.json": description()})
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("hi")[0] == BOS
+    prompt = ChatTemplate(tokenizer, "{{ messages[0].content }}").render("hi")
+    assert prompt.tokens == tokenizer.encode("hi", add_special=False)
 
 
 def test_template_files_beat_the_config(tmp_path):
