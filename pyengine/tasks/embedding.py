@@ -1,6 +1,6 @@
 """A vector for each text, pooled from the model's last hidden states."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Sized
 from functools import partial
 from typing import Literal, TypeAlias, get_args
 
@@ -29,8 +29,6 @@ def chosen_pooling(given: str | None, declared: str | None) -> str:
 
 def embed(feeder: Feeder, texts: str | Iterable[Text], pooling: str, dimensions: int) -> Floats:
     """Rows of unit length, one a text; a lone string gives a lone vector."""
-    if isinstance(texts, Mapping):
-        raise TypeError("Expected a str or a list of texts, not a dict.")
     new_vector = partial(np.empty, dimensions, np.float32)
     if isinstance(texts, str):
         feeder.inputs.refuse_far_too_long([texts])

@@ -35,9 +35,9 @@ def test_batches_and_the_lesser_calls_say_that_the_model_is_closed(model, tmp_pa
 
 def test_several_inputs_in_the_wrong_form_are_refused(model):
     texts = {"first": "a text", "second": "another"}
-    with pytest.raises(TypeError, match="not a dict"):
+    with pytest.raises(TypeError, match="not one dict"):
         model.embed(texts)
-    with pytest.raises(TypeError, match="not a dict"):
+    with pytest.raises(TypeError, match="not one dict"):
         model.classify(texts, ["yes", "no"])
     with pytest.raises(TypeError, match="generate_batch"):
         model.generate(["a", "b"])
@@ -69,7 +69,7 @@ def test_an_overflow_says_which_text_is_too_long(folders, length):
     long = "~" * length
     with load(folders(max_position_embeddings=512)) as model:
         for call in model.embed, lambda texts: model.classify(texts, ["yes", "no"]):
-            with pytest.raises(pyengine.ContextOverflowError, match=r"^(Item 1 of the batch|texts\[1\])"):
+            with pytest.raises(pyengine.ContextOverflowError, match=r"^Item 1 of the batch"):
                 call(["a", long, "b"])
             with pytest.raises(pyengine.ContextOverflowError, match=r"^The input"):
                 call(long)
