@@ -1,6 +1,5 @@
 """The attention phase: threads share tiles of queries or, when those are few, their spans."""
 
-from libc.stdint cimport uint8_t
 from libc.string cimport memset
 
 from pyengine.native.kernels cimport MAX_QUERIES, SPAN, Attention, CacheFormat, Kernels

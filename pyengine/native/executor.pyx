@@ -2,7 +2,7 @@
 
 from cpython.ref cimport PyObject
 from cython.parallel cimport parallel, threadid
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.atomic cimport atomic
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID
 

@@ -126,19 +126,25 @@ class Scheduler:
                 self._may_admit = True  # in a few steps others will have had their turn
 
     def _make_room_for(self, entry: Entry) -> bool:
-        if self._fit(entry, self._turns.running):
-            return True
-        if self._turns.may_displace(entry):
-            self._land_all()  # only state that is at rest can be kept as a prefix
+        displaced = self._displaced_by(entry)
+        if displaced and self._flights:  # only state that is at rest can be kept as a prefix
+            self._land_all()
+            displaced = self._displaced_by(entry)
+        for other in displaced or ():
+            self._preempt(other)
+        return displaced is not None
+
+    def _displaced_by(self, entry: Entry) -> list[Entry] | None:
+        """Who must give way for a request to fit, or None if it has to wait."""
         staying = list(self._turns.running)
+        displaced = []
         displaceable = self._turns.displaceable_by(entry, self._batcher.steps)
         while not self._fit(entry, staying):
             if (other := next(displaceable, None)) is None:
-                return False
+                return None
             staying.remove(other)
-        for other in [each for each in self._turns.running if each not in staying]:
-            self._preempt(other)
-        return True
+            displaced.append(other)
+        return displaced
 
     def _fit(self, newcomer: Entry, others: list[Entry]) -> bool:
         """Alone, any request may try."""
