@@ -143,7 +143,8 @@ void summarize_from(const Attention &attention, int query, int span, float *summ
     for (; query + QUERIES <= attention.query_count; query += QUERIES)
         SpanTile<Cache, QUERIES>(attention, query, span)
             .summarize(summaries + query * summary_floats(attention.head_size));
-    if constexpr (QUERIES > 1) summarize_from<Cache, QUERIES - 1>(attention, query, span, summaries);
+    if constexpr (QUERIES > 1)
+        summarize_from<Cache, QUERIES - 1>(attention, query, span, summaries);
 }
 
 template <class Cache>

@@ -6,7 +6,8 @@ from time import monotonic
 
 WINDOW = 0.03  # seconds of stepping that are judged together
 TOLERATED = 0.3  # the share of one thread's time that may go to waiting for a core
-FIRST_RETRY, LAST_RETRY = 0.25, 4.0  # seconds until a team that has shrunk tries to grow
+FIRST_RETRY = 0.25  # seconds until a team that has shrunk tries to grow
+LAST_RETRY = 4.0  # the most that this doubles to
 
 
 class TeamSize:

@@ -55,7 +55,8 @@ cdef class MatmulPhase(Phase):
             matmul.matrices[i] = address_of(matrix.data)
         matmul.format = binder.target.weight_format(weights.dtype)
         matmul.shape.grid = <const uint16_t *>address_of(matrix.grid)
-        matmul.shape.rows, matmul.shape.columns = weights.shape[0], matrix.columns
+        matmul.shape.rows = weights.shape[0]
+        matmul.shape.columns = matrix.columns
         matmul.shape.row_bytes = matrix.row_bytes
         matmul.strips = (matmul.shape.rows - 1) // self.strip_rows + 1
 

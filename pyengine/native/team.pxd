@@ -92,7 +92,8 @@ cdef inline int claim(Worker *worker, int total) noexcept nogil:
     cdef uint64_t taken, step
     while worker.victim < worker.size and not is_interrupted(worker):
         owner = (worker.index + worker.victim) % worker.size
-        first, end = share_start(worker, owner, total), share_start(worker, owner + 1, total)
+        first = share_start(worker, owner, total)
+        end = share_start(worker, owner + 1, total)
         step = <uint64_t>1 << 32 if worker.victim else 1
         taken = worker.team[owner].taken[worker.passed & 1].fetch_add(step, memory_order_relaxed)
         front, back = <int>(taken & 0xffffffffU), <int>(taken >> 32)

@@ -71,7 +71,8 @@ class Batcher:
         logits = prompts[0].request.output == "logits"
         output_room = MOST_LOGIT_ROWS - len(streams) if logits else room
         for entry in prompts:
-            request, start = entry.request, entry.state.length
+            request = entry.request
+            start = entry.state.length
             end = min(len(request.tokens), start + room, request.next_wanted + output_room)
             if entry.state.layout.recurrent_bytes:  # it can be kept only between steps
                 end = min([end, *(mark for mark in entry.marks if mark > start)])
@@ -100,7 +101,8 @@ def _in_turn(streams: list[Entry], most: int) -> list[Entry]:
 
 
 def _prompt_segment(entry: Entry, count: int) -> Segment:
-    request, start = entry.request, entry.state.length
+    request = entry.request
+    start = entry.state.length
     wanted = max(0, start + count - request.next_wanted)
     return entry.state.segment(request.tokens[start : start + count], wanted)
 

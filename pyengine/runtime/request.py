@@ -46,7 +46,8 @@ class Signal:
     async def wait_async(self, ready: Callable[[], bool]) -> None:
         import asyncio
 
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        event = asyncio.Event()
 
         def wake() -> None:
             with suppress(RuntimeError):  # the loop has closed meanwhile

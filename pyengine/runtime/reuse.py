@@ -27,7 +27,8 @@ class Reuse:
 
     def resume(self, entry: Entry, running: list[Entry]) -> bool:
         """Give a request what is cached. False if another is about to compute much more of it."""
-        request, state = entry.request, entry.state
+        request = entry.request
+        state = entry.state
         if request.cache:
             entry.prompt = prompt = entry.cache_keys()
             seen_before = self._cache.resume(

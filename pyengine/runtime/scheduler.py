@@ -185,7 +185,8 @@ class Scheduler:
 
     def _ready(self) -> list[Entry]:
         """Who may join another step now. Streams are dealt out evenly, a group for each stage."""
-        running, stages = self._turns.running, self.runner.stages
+        running = self._turns.running
+        stages = self.runner.stages
         if stages == 1:
             return [] if self._flights else running
         streams = sum(each.backlog <= 1 for each in running)
@@ -213,8 +214,10 @@ class Scheduler:
         outputs = self._outputs_of(batch)
         if outputs is None:
             return
-        rows = 0 if timed_from is None else len(outputs[0])
-        self.costs.record(rows, perf_counter() - (timed_from or 0))
+        if timed_from is None:
+            self.costs.record(0, 0.0)
+        else:
+            self.costs.record(len(outputs[0]), perf_counter() - timed_from)
         self.runner.verify()  # nothing from a half-rewritten file may be delivered or kept
         first = 0
         for entry, segment in batch.segments.items():
@@ -244,7 +247,8 @@ class Scheduler:
             self._long_step = []
 
     def _deliver(self, entry: Entry, segment: Segment, outputs: list[Floats]) -> None:
-        request, state = entry.request, entry.state
+        request = entry.request
+        state = entry.state
         entry.computed = segment.position + len(segment.tokens)
         if entry.computed < state.length:  # its next chunk is in flight
             return
@@ -258,7 +262,8 @@ class Scheduler:
         except Exception as error:
             self._end(entry, without_frames(error))
             return
-        self._may_admit |= self._reuse.after_step(entry, segment.position)
+        if self._reuse.after_step(entry, segment.position):
+            self._may_admit = True
         if request.complete:
             self._reuse.keep(entry)
             self._end(entry)

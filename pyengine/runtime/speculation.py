@@ -93,7 +93,9 @@ class Speculator:
                 if self._replays:
                     cost += (1 - all_right) * (ratios[rows + count] - ratios[rows])
                 if expected / cost > best_rate:
-                    best, best_count, best_rate = drafter, count, expected / cost
+                    best = drafter
+                    best_count = count
+                    best_rate = expected / cost
         return best.draft(tokens, best_count) if best else []
 
     def rewind(self, length: int) -> None:

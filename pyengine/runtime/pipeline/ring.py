@@ -21,7 +21,9 @@ from pyengine.errors import Error
 _DATA, _HEARTBEAT, _GOODBYE = range(3)
 _BEATS_PER_TIMEOUT = 10
 # MPI's own waits spin. Ours sleep for a share of the time waited so far, which bounds the loss.
-_NAP_SHARE, _SHORTEST_NAP, _LONGEST_NAP = 1 / 64, 2e-5, 0.02
+_NAP_SHARE = 1 / 64
+_SHORTEST_NAP = 2e-5
+_LONGEST_NAP = 0.02
 _TRANSFER_NAP = 0.001
 
 
@@ -33,8 +35,10 @@ class Ring:
         # Our lock cannot keep that thread's calls apart from the program's, or another ring's.
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise Error("A pipeline needs MPI's thread level 'multiple', as is mpi4py's default.")
-        self.rank, self.size = comm.rank, comm.size
-        self._next, self._previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        self.rank = comm.rank
+        self.size = comm.size
+        self._next = (self.rank + 1) % self.size
+        self._previous = (self.rank - 1) % self.size
         self._timeout = timeout
         self._lock = threading.RLock()
         self._sending: deque[MPI.Request] = deque()
@@ -102,7 +106,8 @@ class Ring:
         with self._lock:
             if not self._said_goodbye:
                 self._sending.append(self._comm.Isend(message, self._next, tag))
-                self._said_goodbye, self._spoke_at = tag == _GOODBYE, monotonic()
+                self._said_goodbye = tag == _GOODBYE
+                self._spoke_at = monotonic()
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         started = monotonic()

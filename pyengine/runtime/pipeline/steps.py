@@ -100,8 +100,9 @@ def _described(segment: Segment) -> dict[str, Any]:
         (kind, [block and _number(block) for block in blocks])
         for kind, blocks in segment.blocks.items()
     ]
+    fields = {name: value for name, value in segment._asdict().items() if value is not None}
     given_rows = [(first, rows.shape) for first, rows in segment.given_rows]
-    return segment._asdict() | {"blocks": blocks, "given_rows": given_rows}
+    return fields | {"blocks": blocks, "given_rows": given_rows}
 
 
 class RankMemory:
