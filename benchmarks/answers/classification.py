@@ -1,8 +1,6 @@
 """Sentiment with `neutral`, routing with `other`, and topics with no such label."""
 
-import json
 from collections.abc import Iterator
-from typing import Literal
 
 from benchmarks.answers.engines import Engine
 from benchmarks.answers.marks import Mark
@@ -218,10 +216,9 @@ def choose(engine: Engine) -> Iterator[Mark]:
     """The labels are only in the schema: the prompt does not name them."""
     pairs = _pairs(ROUTING)
     prompts = [f"{ROUTING_QUESTION}\n\n{text}" for text, _ in pairs]
-    replies = engine.typed(prompts, Literal[tuple(ROUTING)])
+    replies = engine.choose(prompts, list(ROUTING))
     for (text, label), reply in zip(pairs, replies, strict=True):
-        right = reply.strip() in (label, json.dumps(label))
-        yield Mark(text, reply, {"Routing by a chat whose schema is the labels": right})
+        yield Mark(text, reply, {"Routing by a chat whose schema is the labels": reply == label})
 
 
 def _pairs(cases: dict[str, list[str]]) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import TypeAdapter
 
@@ -19,6 +19,9 @@ CONTEXT_LENGTH = 768
 class Engine(Protocol):
     def typed(self, prompts: Sequence[str], schema: Any) -> list[str]:
         """The text of each reply, held to a Python type."""
+
+    def choose(self, prompts: Sequence[str], choices: list[str]) -> list[str]:
+        """The text of each reply, held to one of the choices."""
 
     def calls(
         self, chats: Sequence[list[Message]], tools: Sequence[Mapping[str, Any]]
@@ -39,6 +42,9 @@ class Pyengine:
         # Streams run together as a batch does, and a value that its type refuses spoils no other.
         streams = [self._model.chat_stream(prompt, schema=schema, **GREEDY) for prompt in prompts]
         return [_text(stream) for stream in streams]
+
+    def choose(self, prompts: Sequence[str], choices: list[str]) -> list[str]:
+        return self.typed(prompts, choices)
 
     def calls(
         self, chats: Sequence[list[Message]], tools: Sequence[Mapping[str, Any]]
@@ -75,6 +81,9 @@ class LlamaCppPython:
         form = {"type": "json_object", "schema": json_schema}
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         return [self._reply(chat, response_format=form)["content"] for chat in chats]
+
+    def choose(self, prompts: Sequence[str], choices: list[str]) -> list[str]:
+        return list(map(json.loads, self.typed(prompts, Literal[tuple(choices)])))
 
     def calls(
         self, chats: Sequence[list[Message]], tools: Sequence[Mapping[str, Any]]

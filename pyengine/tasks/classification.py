@@ -13,6 +13,9 @@ from pyengine.text.template import ChatTemplate
 # Beyond this many labels, examples would crowd the text out of the context: they are listed.
 MOST_EXAMPLES = 20
 
+# An instruction is heeded better if it also follows the text, but there each text pays for it.
+_LONGEST_REPEATED = 200  # characters
+
 # Everyday texts, evenly spread in tone, on which a model's bias among the labels is measured. A
 # blank text will not do: `neutral` or `other` suits it, and would be marked down for being right.
 REFERENCE_TEXTS = (
@@ -48,7 +51,7 @@ def classify(
     """
     _check(labels)
     # The model always sees the labels sorted, so the caller's order cannot change a result.
-    question = _Question(feeder, template, instruction or "Classify the text.", sorted(labels))
+    question = _Question(feeder, template, instruction or "", sorted(labels))
     bias = question.bias() if calibrate else 0.0
 
     def chances(logprobs: Logprobs) -> dict[str, float]:
@@ -118,14 +121,17 @@ class _Question:
 
     def _prompt(self, text: str) -> list[int]:
         """The answer is begun for the model, or a small one would start a sentence instead."""
-        opening = self._instruction
+        opening = self._instruction or "Classify the text."
         if not self._examples:
             opening += f" The labels are: {', '.join(self.labels)}."
         messages = [{"role": "system", "content": opening}]
         for label in self._examples:
             messages.append({"role": "user", "content": f"Text: {label}"})
             messages.append({"role": "assistant", "content": f"Label: {label}"})
-        messages.append({"role": "user", "content": f"Text: {text}"})
+        question = f"Text: {text}"
+        if 0 < len(self._instruction) <= _LONGEST_REPEATED:
+            question += f"\n{self._instruction}"
+        messages.append({"role": "user", "content": question})
 
         if self._template.source is None:
             lines = [message["content"] for message in messages]

@@ -36,7 +36,7 @@ def test_a_label_counts_in_both_cases_and_its_bias_is_divided_out(model):
         examples.append({"role": "assistant", "content": f"Label: {label}"})
 
     def logprobs(text):
-        prompt = model.render([*examples, {"role": "user", "content": f"Text: {text}"}])
+        prompt = model.render([*examples, {"role": "user", "content": f"Text: {text}\nWhich?"}])
         prompt += model.tokenize("Label:", add_special=False)
 
         def chance(label, shared=""):
