@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.runtime import load, random_tokens, record_steps, run, scheduler_of
+from support.runtime import layout_of, load, pool_of, random_tokens, record_steps, run, scheduler_of
 
 from pyengine.runtime.request import Request
 from pyengine.runtime.speculation import NgramDrafter
+from pyengine.runtime.state import state_bytes
 
 PROMPT = random_tokens(100)
 
@@ -44,6 +45,16 @@ def test_each_tail_gives_the_logits_of_a_fresh_sequence(each_kind, bookmark, mon
     assert np.array_equal(search.last_rows, expected)
     if bookmark:
         assert sum(map(sum, steps)) == len(PROMPT) + sum(map(len, tails))
+
+
+def test_a_bookmark_is_given_up_before_memory_runs_out(folders):
+    tails = [random_tokens(500, 1), random_tokens(3, 2)]
+    search = Search(tails, bookmark=True)
+    with load(folders("gemma3")) as model:
+        expected = [model.logits(PROMPT + tail)[-1] for tail in tails]
+        pool_of(model).limit = state_bytes(layout_of(model), 600, 128)
+        run(scheduler_of(model), [search])
+    assert np.array_equal(search.last_rows, expected)
 
 
 def test_a_drafter_forgets_the_tail_that_was_taken_back():

@@ -48,6 +48,7 @@ class History:
             "max_tokens": pick([1, 6, 20]),
             "logit_bias": dict.fromkeys(range(70, 73), 4),
             "cache": pick([True, True, True, False]),
+            "cache_scope": pick([None, None, "one", "one", "another"]),
         }
 
     def streams(self, model):
