@@ -2,25 +2,15 @@
 
 cimport cython
 from libc.stdint cimport uint32_t
-from libcpp.algorithm cimport pop_heap, push_heap, stable_sort
+from libcpp.queue cimport priority_queue
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 from itertools import islice
 
 ctypedef pair[Py_ssize_t, Py_ssize_t] Span
-# The queue is a heap, which gives its greatest first: by score, then by negated start.
+# The queue gives its greatest first: by score, then by negated start.
 ctypedef pair[double, Span] Candidate
-
-
-cdef inline Span _take_best(vector[Candidate] &ascending, vector[Candidate] &heap) noexcept:
-    cdef vector[Candidate] *source = &ascending
-    if ascending.empty() or (not heap.empty() and ascending.back() < heap.front()):
-        pop_heap(heap.begin(), heap.end())
-        source = &heap
-    cdef Span best = source.back().second
-    source.pop_back()
-    return best
 
 
 @cython.final
@@ -86,9 +76,18 @@ cdef class Merger:
         self.add_unknown = add_unknown
 
     def tokens(self, str word not None):
-        # A merge all but always gives a token, and asking at each one is the slowest step.
-        tokens = self.merged(word, False)
-        return self.merged(word, True) if tokens is None else tokens
+        cdef vector[Py_ssize_t] ends = self.merged(word)
+        cdef list tokens = []
+        cdef Py_ssize_t start = 0, token
+        while ends[start]:
+            part = word[start:ends[start]]
+            token = self.ids.find(part)
+            if token >= 0:
+                tokens.append(token)
+            else:
+                self.add_missing(tokens, part)
+            start = ends[start]
+        return tokens
 
     cpdef add_missing(self, list tokens, str part):
         cdef unsigned char byte
@@ -101,51 +100,42 @@ cdef class Merger:
 
     cdef int offer(
         self,
-        vector[Candidate] &queue,
+        priority_queue[Candidate] &queue,
         str word,
         Py_ssize_t start,
         Py_ssize_t middle,
         Py_ssize_t end,
     ) except -1:
-        """Queue two neighbours, if a merge or a token joins them."""
-        cdef Py_ssize_t found
-        if self.ranks is None:
-            found = self.ids.find(word[start:end])
-        else:
+        """Queue two neighbours, if they make a token and the merges, if any, list them."""
+        cdef Py_ssize_t found = self.ids.find(word[start:end])
+        if found >= 0 and self.ranks is not None:
             found = self.ranks.find(f"{word[start:middle]} {word[middle:end]}")
         if found < 0:
             return 0
         cdef double score = -found
         if self.ranks is None and self.scores is not None:
             score = self.scores[found]
-        queue.push_back(Candidate(score, Span(-start, end)))
-        push_heap(queue.begin(), queue.end())
+        queue.push(Candidate(score, Span(-start, end)))
         return 0
 
-    cdef list merged(self, str word, bint tokens_only):
+    cdef vector[Py_ssize_t] merged(self, str word) except *:
+        """Where the part that starts at each index ends, or 0 inside a part."""
         cdef Py_ssize_t size = len(word), start, middle, end
-        # Where the part at each index ends, or 0 inside a part; and where the one before starts.
-        cdef vector[Py_ssize_t] ends, previous
-        # The first pairs are sorted, which is quicker than taking them all from a heap.
-        cdef vector[Candidate] first, queue
-        first.reserve(size)
-        queue.reserve(size)
-        ends.resize(size + 1)
-        previous.resize(size + 1)
+        cdef vector[Py_ssize_t] ends = vector[Py_ssize_t](size + 1)
+        cdef vector[Py_ssize_t] previous = ends  # where the part before each one starts
+        cdef priority_queue[Candidate] queue
         for start in range(size):
             ends[start] = start + 1
             previous[start + 1] = start
             if start:
-                self.offer(first, word, start - 1, start, start + 1)
-        stable_sort(first.begin(), first.end())  # plain `sort` could overrun on a NaN score
-        while not (first.empty() and queue.empty()):
-            best = _take_best(first, queue)
-            start, end = -best.first, best.second
+                self.offer(queue, word, start - 1, start, start + 1)
+        while not queue.empty():
+            start = -queue.top().second.first
+            end = queue.top().second.second
+            queue.pop()
             middle = ends[start]
             if not middle or ends[middle] != end:
                 continue  # one of the two has been joined to something else since
-            if tokens_only and self.ids.find(word[start:end]) < 0:
-                continue
             ends[start] = end
             ends[middle] = 0
             previous[end] = start
@@ -153,19 +143,4 @@ cdef class Merger:
                 self.offer(queue, word, previous[start], start, end)
             if end < size:
                 self.offer(queue, word, start, end, ends[end])
-        return self.looked_up(word, ends)
-
-    cdef list looked_up(self, str word, vector[Py_ssize_t] &ends):
-        """None if a part was joined that is no token."""
-        cdef list tokens = []
-        cdef Py_ssize_t start = 0, token
-        while ends[start]:
-            token = self.ids.find(word[start:ends[start]])
-            if token >= 0:
-                tokens.append(token)
-            elif ends[start] == start + 1:
-                self.add_missing(tokens, word[start])
-            else:
-                return None
-            start = ends[start]
-        return tokens
+        return ends
