@@ -1,7 +1,6 @@
 """A vector for each text, pooled from the model's last hidden states."""
 
 from collections.abc import Iterable, Sized
-from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -29,7 +28,10 @@ def chosen_pooling(given: str | None, declared: str | None) -> str:
 
 def embed(feeder: Feeder, texts: str | Iterable[Text], pooling: str, dimensions: int) -> Floats:
     """Rows of unit length, one a text; a lone string gives a lone vector."""
-    new_vector = partial(np.empty, dimensions, np.float32)
+
+    def new_vector() -> Floats:
+        return np.empty(dimensions, np.float32)
+
     if isinstance(texts, str):
         feeder.inputs.refuse_far_too_long([texts])
         feeds, finish = _task(feeder, texts, pooling, new_vector())
