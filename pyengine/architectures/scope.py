@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -98,6 +98,8 @@ class Scope:
     """Rows lie as on the hub. Layers allow for it, so that nothing need be copied."""
     long_rope: bool = False
     """The context calls for LongRoPE's long factors."""
+    bidirectional: bool = False
+    """Each token attends to those after it as well."""
     longest_context: int = MAX_POSITIONS
     prefix: str = ""
     index: int = 0
@@ -169,9 +171,7 @@ class Scope:
             y = _with_gain(y + ops.linear(narrow, factor(key, change.up)), change)
         return self.biased(y, name)
 
-    def embed(
-        self, name: str, rows: int, width: int, by: Literal["token", "position"] = "token"
-    ) -> Value:
+    def embed(self, name: str, rows: int, width: int, by: ops.TableKey = "token") -> Value:
         """A row of a table, plus the adapter's share."""
         key = self.prefix + name
         y = ops.embed(self.ledger.take(key, (rows, width)), by=by)

@@ -34,7 +34,7 @@ cdef class AttentionPhase(Phase):
         self.task.state_kind, self.task.state_offset = binder.plan.state_places[written]
         self.kernels = binder.target.kernels
         self.cache = binder.target.cache_format(binder.plan.kv_type)
-        self.heads, self.head_size, window = operation.sizes
+        self.heads, self.head_size, window, _ = operation.sizes
         self.window = min(window or WIDEST_WINDOW, WIDEST_WINDOW)
         self.group = operation.width // (self.heads * self.head_size)
         self.head_bytes = self.cache.head_bytes(self.head_size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,14 +15,16 @@ from pyengine.native.weights import is_quantized, stored_columns, weight_format
 Activation = Literal[
     "silu", "gelu", "gelu_tanh", "relu_squared", "sigmoid", "tanh", "softplus", "exp"
 ]
+TableKey = Literal["token", "position", "type"]
 # The matrices that read one value share its quantization.
 _quantized: WeakValueDictionary[tuple[Value, str], Operation] = WeakValueDictionary()
 
 
-def embed(table: Weights, *, by: Literal["token", "position"] = "token") -> Value:
-    """The row of `table` that each token's id, or its first rope position, names."""
+def embed(table: Weights, *, by: TableKey = "token") -> Value:
+    """The row of `table` that each token's id, its first rope position or its type names."""
     _, columns = _matrix_shape(table)
-    return Operation(Kernel.EMBED, (), columns, sizes=(by == "position",), weights=(table,)).result
+    sizes = (get_args(TableKey).index(by),)
+    return Operation(Kernel.EMBED, (), columns, sizes, weights=(table,)).result
 
 
 def substitute(x: Value) -> Value:
@@ -109,21 +111,33 @@ class KeyValues(NamedTuple):
     operation: Operation
 
 
-def write_kv(keys: Value, values: Value, head_size: int, *, window: int | None = None) -> KeyValues:
-    """Append to a cache, of which a query sees only keys less than `window` positions away."""
+def write_kv(
+    keys: Value,
+    values: Value,
+    head_size: int,
+    *,
+    window: int | None = None,
+    bidirectional: bool = False,
+) -> KeyValues:
+    """Append to a cache, of which a query sees only keys less than `window` positions away.
+
+    A `bidirectional` cache is an encoder's. Each segment is then a whole sequence whose tokens
+    all see each other, so nothing outlasts the step and one layer's memory serves all layers.
+    """
     heads = _count(keys, head_size, "a head")
     require(head_size <= MAX_HEAD_SIZE, f"heads of {head_size} are above {MAX_HEAD_SIZE}")
     require(window is None or 0 < window < 2**31, f"a window of {window} positions")
     inputs = (keys, operand(values, keys.width))
-    return KeyValues(Operation(Kernel.WRITE_KV, inputs, 0, sizes=(heads, head_size, window or 0)))
+    sizes = (heads, head_size, window or 0, bidirectional)
+    return KeyValues(Operation(Kernel.WRITE_KV, inputs, 0, sizes))
 
 
 def attend(queries: Value, cache: KeyValues, scale: float, *, cap: float | None = None) -> Value:
-    """Attention, which is causal unless a segment gives key ranges.
+    """Attention, which is causal unless its cache or a segment's key ranges say otherwise.
 
     Neighbouring query heads share a key head; `cap` soft-caps the scores.
     """
-    heads, head_size, _ = cache.operation.sizes
+    heads, head_size, *_ = cache.operation.sizes
     _count(queries, heads * head_size, "the key heads")
     inputs = (queries, cache.operation.result)
     factors = (scale, cap or 0.0)

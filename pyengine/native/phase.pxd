@@ -15,7 +15,7 @@ cdef struct Sequence:
     uint8_t ***blocks  # for each kind of state, its pages or its one recurrent block
 
 cdef struct Row:
-    int token, position
+    int token, position, token_type
     int first_key, end_key
     int rope_positions[ROPE_AXES]
     const float *given  # what stands in for the token's embedding, or NULL
@@ -29,7 +29,7 @@ cdef struct Step:
     size_t summary_floats
 
 cdef enum Indexing:
-    BY_ROW, BY_TOKEN, BY_POSITION, GIVEN, PRIVATE
+    BY_ROW, BY_TOKEN, BY_POSITION, BY_TYPE, GIVEN, PRIVATE
 
 cdef struct Operand:
     size_t base, stride
@@ -78,6 +78,8 @@ cdef inline float *locate(const Operand *operand, const Step *step, Worker *work
         row = step.rows[row].token
     elif operand.indexing == BY_POSITION:
         row = step.rows[row].rope_positions[0]
+    elif operand.indexing == BY_TYPE:
+        row = step.rows[row].token_type
     elif operand.indexing == GIVEN:
         return <float *>step.rows[row].given
     return <float *>(operand.base + operand.stride * row)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pyengine.native import kernels
-from pyengine.native.graph import Kernel, Operation, Value, Weights
+from pyengine.native.graph import Kernel, Operation, Value, Weights, require
 from pyengine.native.schedule import Kind, Schedule, schedule
 from pyengine.native.state import StateKind, StateLayout
 from pyengine.native.weights import stored_bytes
 
 FLOAT_BYTES = 4
 CACHE_LINE = 64
+MOST_PACKED = 32  # texts that the scheduler puts in one step of an encoder
 
 
 class Place(NamedTuple):
@@ -80,6 +81,9 @@ class Plan:
             {id(matrix): matrix for each in operations for matrix in each.weights}.values()
         )
         self.layout, self.state_places = _lay_out_state(operations, kv_type)
+        self.scratch_page_bytes = _scratch_page_bytes(operations, kv_type)
+        self.bidirectional = self.scratch_page_bytes > 0
+        require(not (self.bidirectional and self.layout.block_bytes), "an encoder keeps state")
         self.buffers = _Buffers(order, inputs, rows)
 
     @property
@@ -100,9 +104,11 @@ class Plan:
     def scratch_bytes(self, rows: int, wanted: int) -> int:
         """The memory that values take in a step of `rows` tokens, of which `wanted` give output."""
         places = self.buffers.places
+        wanted = rows if self.bidirectional else wanted  # to be pooled
+        pages = rows // kernels.PAGE_TOKENS + MOST_PACKED
         tall = {places[operation] for operation in self.every_row if operation in places}
         shared = sum(p.stride * (rows if p in tall else wanted) for p in set(places.values()))
-        return shared + self.buffers.private_bytes
+        return shared + self.buffers.private_bytes + pages * self.scratch_page_bytes
 
 
 class _Buffers:
@@ -157,7 +163,10 @@ def _lay_out_state(
             kind = StateKind(paged=False)
             size = operation.state * FLOAT_BYTES
         elif operation.kernel is Kernel.WRITE_KV:
-            heads, head_size, window = operation.sizes
+            heads, head_size, window, bidirectional = operation.sizes
+            if bidirectional:
+                places[operation] = (0, 0)
+                continue
             kind = StateKind(paged=True, window=window)
             size = heads * kernels.cache_head_bytes(kv_type, head_size)
         else:
@@ -166,6 +175,22 @@ def _lay_out_state(
         places[operation] = (list(sizes).index(kind), offset)
         sizes[kind] += size
     return StateLayout(sizes), places
+
+
+def _scratch_page_bytes(operations: list[Operation], kv_type: str) -> int:
+    """Of the pages that all bidirectional caches use, one layer after another."""
+    size = 0
+    latest = None
+    for operation in operations:
+        if operation.kernel not in (Kernel.WRITE_KV, Kernel.ATTEND):
+            continue
+        heads, head_size, _, bidirectional = operation.sizes
+        if bidirectional and operation.kernel is Kernel.WRITE_KV:
+            size = max(size, heads * kernels.cache_head_bytes(kv_type, head_size))
+            latest = operation.result
+        elif bidirectional:
+            require(operation.values[1] == latest, "a layer attends to overwritten keys")
+    return size
 
 
 def _role(tensor_name: str) -> str:

@@ -3,8 +3,8 @@
 from libc.stdint cimport uint8_t
 
 from pyengine.native.kernels cimport PAGE, RowCall, address_of
-from pyengine.native.phase cimport (BY_POSITION, BY_TOKEN, GIVEN, Binder, Operand, Phase, Row,
-                                    Run, Sequence, Step, Task, locate, rows_for)
+from pyengine.native.phase cimport (BY_POSITION, BY_TOKEN, BY_TYPE, GIVEN, Binder, Operand, Phase,
+                                    Row, Run, Sequence, Step, Task, locate, rows_for)
 from pyengine.native.team cimport Worker, claim, share_start
 
 from pyengine.native.graph import Kernel
@@ -72,7 +72,7 @@ cdef void _bind_table(Task *task, Binder binder, object table) except *:
     task.kernel = binder.target.weight_format(table.dtype).decode_row
     task.input_count = 2
     task.inputs[0] = Operand(<size_t>address_of(matrix.data), matrix.row_bytes,
-                             BY_POSITION if task.call.sizes[0] else BY_TOKEN)
+                             [BY_TOKEN, BY_POSITION, BY_TYPE][task.call.sizes[0]])
     task.inputs[1] = binder.operand(matrix.grid)
 
 

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int32_t
 
-from pyengine.native.kernels cimport ROPE_AXES, address_of
+from pyengine.native.kernels cimport PAGE, ROPE_AXES, address_of
 from pyengine.native.phase cimport Binder, Run
 
 import numpy as np
@@ -23,40 +23,40 @@ cdef class StepBuilder:
         self.step.summary_floats = SUMMARY_FLOATS
         self.input_buffers = [binder.view(value) for value in plan.inputs]
         self.given_width = plan.given_width
-        self.token_limit = self.position_limit = MAX_POSITIONS
+        self.binder = binder
+        self.bidirectional = plan.bidirectional
+        self.scratch_pages = []
+        limits = [MAX_POSITIONS] * 3  # for each of ops.TableKey
         for phase in plan.phases:
             for operation in phase.operations:
                 if operation.kernel is Kernel.EMBED:
-                    [by_position] = operation.sizes
-                    entries = operation.weights[0].shape[0]
-                    if by_position:
-                        self.position_limit = min(self.position_limit, entries)
-                    else:
-                        self.token_limit = min(self.token_limit, entries)
+                    [key] = operation.sizes
+                    limits[key] = min(limits[key], operation.weights[0].shape[0])
+        self.token_limit, self.position_limit, self.type_limit = limits
 
     cdef void build(self, segments, inputs) except *:
         """Lay out the rows: all the wanted ones, then the rest."""
         self._count(segments)
         self.kept = []  # the memory that the step points into
+        self.pages_taken = 0
         cdef Sequence *sequence = self.step.sequences
-        cdef int position, wanted, unwanted
         cdef int wanted_row = 0, unwanted_row = self.step.wanted
         for segment in segments:
-            position = segment.position
-            wanted = segment.wanted
-            unwanted = len(segment.tokens) - wanted
-            sequence.runs[0] = Run(unwanted_row, unwanted, position, 0, position + unwanted)
-            position += unwanted
-            sequence.runs[1] = Run(wanted_row, wanted, position, 0, position + wanted)
-            unwanted_row += unwanted
-            wanted_row += wanted
+            self._place_runs(sequence, segment, wanted_row, unwanted_row)
+            unwanted_row += sequence.runs[0].count
+            wanted_row += sequence.runs[1].count
             self._place_tokens(sequence, segment)
             if segment.key_ranges is not None:
                 self._place_key_ranges(sequence, segment)
             if segment.rope_positions is not None:
                 self._place_rope_positions(sequence, segment)
+            if len(segment.token_types):
+                self._place_token_types(sequence, segment)
             self._place_given_rows(sequence, segment)
-            self._place_state(sequence, segment)
+            if self.bidirectional:
+                self._place_scratch_pages(sequence, len(segment.tokens))
+            else:
+                self._place_state(sequence, segment)
             sequence += 1
         self._fill_inputs(inputs)
 
@@ -69,6 +69,8 @@ cdef class StepBuilder:
             limit = self.position_limit if segment.rope_positions is None else MAX_POSITIONS
             if segment.position < 0 or end > limit:
                 raise ValueError(f"Positions {segment.position} to {end} are out of range")
+            if self.bidirectional and segment.position:
+                raise ValueError("An encoder takes each sequence whole, from position 0")
             count += len(segment.tokens)
             wanted += segment.wanted
         if count > self.plan.rows:
@@ -77,25 +79,38 @@ cdef class StepBuilder:
         self.step.wanted = wanted
         self.step.sequence_count = len(segments)
 
+    cdef void _place_runs(self, Sequence *sequence, segment, int wanted_row,
+                          int unwanted_row) except *:
+        cdef int start = segment.position, end = start + len(segment.tokens)
+        cdef int wanted = segment.wanted, unwanted = end - start - wanted
+        if self.bidirectional:
+            sequence.runs[0] = Run(unwanted_row, unwanted, start + wanted, 0, end)
+            sequence.runs[1] = Run(wanted_row, wanted, start, 0, end)
+        else:
+            sequence.runs[0] = Run(unwanted_row, unwanted, start, 0, start + unwanted)
+            sequence.runs[1] = Run(wanted_row, wanted, start + unwanted, 0, end)
+
     cdef Row *_row(self, Sequence *sequence, int index) noexcept:
         """Of the token at `index` in the sequence's segment."""
-        cdef int unwanted = sequence.runs[0].count
-        if index < unwanted:
-            return &self.step.rows[sequence.runs[0].first_row + index]
-        return &self.step.rows[sequence.runs[1].first_row + index - unwanted]
+        cdef const Run *early = &sequence.runs[self.bidirectional]
+        cdef const Run *late = &sequence.runs[not self.bidirectional]
+        if index < early.count:
+            return &self.step.rows[early.first_row + index]
+        return &self.step.rows[late.first_row + index - early.count]
 
     cdef void _place_tokens(self, Sequence *sequence, segment) except *:
-        """As plain text: causal, with the position on every rope axis."""
+        """As plain text, with the position on every rope axis."""
         cdef Row *row
-        cdef int index, axis
+        cdef int index, axis, start = segment.position, end = start + len(segment.tokens)
         for index, token in enumerate(segment.tokens):
             if not 0 <= token < self.token_limit:
                 raise ValueError(f"Token id {token} is not between 0 and {self.token_limit - 1}")
             row = self._row(sequence, index)
             row.token = token
-            row.position = sequence.runs[0].position + index
+            row.token_type = 0
+            row.position = start + index
             row.first_key = 0
-            row.end_key = row.position + 1
+            row.end_key = end if self.bidirectional else row.position + 1
             for axis in range(ROPE_AXES):
                 row.rope_positions[axis] = row.position
             row.given = NULL
@@ -133,6 +148,15 @@ cdef class StepBuilder:
             for axis in range(ROPE_AXES):  # the axes that are not given follow the first
                 row.rope_positions[axis] = values[index * axes + (axis if axis < axes else 0)]
 
+    cdef void _place_token_types(self, Sequence *sequence, segment) except *:
+        cdef int index
+        if len(segment.token_types) != len(segment.tokens):
+            raise ValueError("token_types needs an entry for each token")
+        for index, token_type in enumerate(segment.token_types):
+            if not 0 <= token_type < self.type_limit:
+                raise ValueError(f"The model has no token type {token_type}")
+            self._row(sequence, index).token_type = token_type
+
     cdef void _place_given_rows(self, Sequence *sequence, segment) except *:
         cdef const float *values
         cdef int index
@@ -161,13 +185,23 @@ cdef class StepBuilder:
             for index in range(used.start, used.stop):
                 sequence.blocks[number][index] = address_of(blocks[index], size, True)
 
+    cdef void _place_scratch_pages(self, Sequence *sequence, int tokens) except *:
+        cdef int index, pages = (tokens + PAGE - 1) // PAGE
+        while len(self.scratch_pages) < self.pages_taken + pages:
+            self.scratch_pages.append(<size_t>self.binder.allocate(self.plan.scratch_page_bytes))
+        sequence.blocks = <uint8_t ***>self._pointers(1)
+        sequence.blocks[0] = self._pointers(pages)
+        for index in range(pages):
+            sequence.blocks[0][index] = <uint8_t *><size_t>self.scratch_pages[self.pages_taken]
+            self.pages_taken += 1
+
     cdef void _fill_inputs(self, inputs) except *:
         cdef Run run
         cdef int number, done
         for buffer, given in zip(self.input_buffers, inputs, strict=True):
             done = 0
             for number in range(2 * self.step.sequence_count):
-                run = self.step.sequences[number // 2].runs[number % 2]
+                run = self.step.sequences[number // 2].runs[number % 2 ^ self.bidirectional]
                 buffer[run.first_row:run.first_row + run.count] = given[done:done + run.count]
                 done += run.count
 

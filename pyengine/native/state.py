@@ -62,7 +62,7 @@ class Segment(NamedTuple):
 
     tokens: Sequence[int]
     position: int  # of the first token, in the sequence and so in its KV cache
-    wanted: int  # how many of the last tokens need outputs
+    wanted: int  # how many of the last tokens need outputs; in an encoder, of the first
     blocks: Mapping[StateKind, Sequence[Block | None]] = {}  # None where a window has passed
     # [tokens, 2]: the first position that each token attends to, and the end. A range holds the
     # token itself and ends within the segment. By default attention is causal.
@@ -71,3 +71,4 @@ class Segment(NamedTuple):
     rope_positions: Integers | None = None
     # For `ops.substitute`: an index into `tokens`, and the rows of the tokens from there on.
     given_rows: Sequence[tuple[int, Floats]] = ()
+    token_types: Sequence[int] = ()  # which text of a pair each token is of; by default the first

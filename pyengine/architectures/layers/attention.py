@@ -45,7 +45,9 @@ def project(x: Value, scope: Scope, heads: int) -> list[Value]:
 
 
 def write_kv(keys: Value, values: Value, scope: Scope) -> ops.KeyValues:
-    return ops.write_kv(keys, values, head_size(scope), window=window(scope))
+    return ops.write_kv(
+        keys, values, head_size(scope), window=window(scope), bidirectional=scope.bidirectional
+    )
 
 
 def attend(

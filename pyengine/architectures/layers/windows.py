@@ -28,9 +28,10 @@ def slides(scope: Scope) -> bool:
 
 
 def window(scope: Scope) -> int | None:
-    """How many positions this block sees, if that is ever less than all."""
-    hides = slides(scope) and window_length(scope) < scope.longest_context
-    return window_length(scope) if hides else None
+    """The distance at which this block no longer sees a key, if any is that far."""
+    length = window_length(scope)
+    reach = length // 2 + 1 if scope.bidirectional else length  # half of it on each side
+    return reach if slides(scope) and reach < scope.longest_context else None
 
 
 def _sliding_blocks(model: Scope) -> list[bool]:
