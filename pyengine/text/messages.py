@@ -19,7 +19,8 @@ _FIELDS = {"role", "name", "tool_call_id", "annotations", "refusal", *_REASONING
 # The field that holds the text of each type of part.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text"}
-_MEDIA_PART = re.compile("image|audio|video|file|document")
+_MEDIA_PART = re.compile("(input_)?(image|audio|video|file|document)(_url)?")
+_MEDIA_FIELDS = ("data", "source", "image_url", "file_data", "file_id", "file_url")
 # JavaScript leaves half of an emoji where it cuts a string. The halves from DC80 to DCFF are
 # how Python marks bytes that it could not decode, and the tokenizer reports those.
 _HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
@@ -102,8 +103,17 @@ def _is_content(content: object) -> bool:
     """Whether a tool's result is text or parts, and not the data that the tool returned."""
     if not isinstance(content, list):
         return isinstance(content, str)
-    types = (str(part.get("type")) if isinstance(part, dict) else "" for part in content)
-    return any(each in _TEXT_PARTS or _MEDIA_PART.search(each) for each in types)
+    return any(map(_is_part, content))
+
+
+def _is_part(item: object) -> bool:
+    """Data has types too: a folder's listing holds {"type": "file", "name": "a.txt"}."""
+    if not isinstance(item, dict):
+        return False
+    kind = str(item.get("type"))
+    if kind in _TEXT_PARTS:
+        return _TEXT_PARTS[kind] in item
+    return bool(_MEDIA_PART.fullmatch(kind) and item.keys() & {kind, *_MEDIA_FIELDS})
 
 
 def _texts(content: object, where: str) -> tuple[str, str]:

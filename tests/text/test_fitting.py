@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -197,3 +198,10 @@ def test_reasoning_parts_are_kept_apart_from_the_answer():
 def test_a_conversation_is_checked_once():
     conversation = Conversation.of([ASK])
     assert Conversation.of(conversation) is conversation
+
+
+@pytest.mark.parametrize("kind", ["file", "profile", "document", "image", "text"])
+def test_a_result_that_is_data_may_have_the_type_of_a_part(kind):
+    listing = [{"type": kind, "name": "a.txt", "url": "https://example.org/a.txt"}]
+    [result] = Conversation.of([{"role": "tool", "content": listing}])
+    assert json.loads(result["content"]) == listing
