@@ -78,6 +78,8 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
         self.place = read(self.place, self.spelling(token)).place
+        if self.spelling(token) == self.grammar.call_opener.encode():
+            self.place = Place.BETWEEN  # whatever quote the prose before it left open
 
     def ends_value(self, token: int) -> bool:
         """Whether the value under way is over once `token` has come."""

@@ -22,8 +22,9 @@ from pyengine.sampling.logprobs import Logprob, likeliest, log_total
 from pyengine.sampling.sampler import Sampler
 
 MOST_HELD = 24  # tokens of one value; a longer one is tried in parts
-MOST_STEPS = 48  # of one search, after which it only finishes two values
-_BRANCHES = 10  # tokens tried at one position: enough for the digits
+MOST_STEPS = 48  # of one search, after which it only finishes the value under way
+# Tokens tried at one position. Where choices begin, single letters crowd the top.
+_BRANCHES = 32
 _HALF = math.log(0.5)
 _DETOUR = 3.0  # in nats: how far a value may fall behind the best start before it is set aside
 _SAMPLED_WITHIN = 3.0  # in nats at temperature 1: rarer values than this are not looked for
@@ -103,7 +104,7 @@ class ValueSearch(Trial):
         self._surprise = 0.0  # of `held`
         self._log_kept = 0.0  # the share of the sampled value's probability that the mask left
         self._steps = 0  # since the search began
-        self._is_last_try = False
+        self._has_gone_back = False
         self._starts: list[_Value] = []  # a heap
         self._wholes: list[_Value] = []
 
@@ -147,25 +148,20 @@ class ValueSearch(Trial):
             self._go_to(deeper)
             return
         self._set_aside([deeper] if deeper else [])
-        if start := self._next_start():
-            self._go_to(start)
+        has_steps_left = self._steps < MOST_STEPS or not self._wholes
+        if has_steps_left and self._starts and self._may_win(self._starts[0]):
+            self._has_gone_back = True
+            self._go_to(heapq.heappop(self._starts))
             return
         scores = [-value.surprise for value in self._wholes] or [-math.inf]
         self._conclude(self._wholes[self._sampler.pick(scores, self._start.reply)].choices)
 
-    def _next_start(self) -> _Value | None:
-        if self._is_last_try or not self._starts or not self._may_win(self._starts[0]):
-            return None
-        if self._steps < MOST_STEPS or not self._wholes:
-            return heapq.heappop(self._starts)
-        # One last try, for the value that had got furthest: often the one that was sampled.
-        hopeful = filter(self._may_win, self._starts)
-        self._is_last_try = True
-        return max(hopeful, key=lambda start: len(start.choices))
-
     def _is_worth_finishing(self, value: _Value) -> bool:
-        """Going on is cheaper than going back, and a whole value rules out many starts."""
-        if self._starts and self._steps < MOST_STEPS // 2:
+        """Going on is cheaper than going back, and a whole value rules out many starts.
+
+        The first value is always finished, so a search never does worse than the mask alone.
+        """
+        if self._has_gone_back and self._starts and self._steps < MOST_STEPS // 2:
             return value.surprise < self._starts[0].surprise + _DETOUR and self._may_win(value)
         return self._may_win(value)
 

@@ -155,3 +155,36 @@ def test_prose_after_a_call_means_that_the_calls_are_over(
     texts = {f"{call}{separator}Done.": prose, f"{call}{separator}{call}": 1 - prose}
     tools = ToolUse(ChatTemplate(tokenizer, TEMPLATES[family]), [set_timer])
     assert Writer(tokenizer, texts).reply(tools=tools).count("set_timer") == count
+
+
+def test_a_search_does_no_worse_than_the_mask_alone(tokenizer):
+    """Many starts that lead nowhere are likelier than the end of the one that the model meant."""
+    texts = {f"{number:03} km": 0.0005 for number in range(200, 1000)}
+    texts |= {"1969 was the year": 0.6, "1969-07-20": 1e-5}
+    assert Writer(tokenizer, texts).reply(re.compile(r"\d{4}-\d\d-\d\d")) == "1969-07-20"
+
+
+def book(city: str, day: datetime.date) -> None:
+    """Book a room."""
+
+
+def locate(city: str) -> None:
+    """Find a city."""
+
+
+@pytest.mark.parametrize("prose", ["", "For the '90s party: ", 'For the 5" nail: '])
+@pytest.mark.parametrize("quote", "'\"")
+def test_python_strings_are_values_in_either_quotes(tokenizer, prose, quote):
+    def reply(tool, calls):
+        frame = prose + "<|tool_call_start|>[{}]<|tool_call_end|>"
+        texts = {frame.format(call.replace("`", quote)): calls[call] for call in calls}
+        tools = ToolUse(ChatTemplate(tokenizer, TEMPLATES["lfm2"]), [tool])
+        parser = tools.parser()
+        parser.push(Writer(tokenizer, texts).reply(tools=tools))
+        parser.finish()
+        return parser.calls[0].arguments
+
+    further = {"locate(city=`St John's`, zoom=3)": 0.99, "locate(city=`St John's (NL)`)": 0.01}
+    assert reply(locate, further) == {"city": "St John's"}
+    days = {"book(city=`Rome`, day=`3 March`)": 0.9, "book(city=`Rome`, day=`2024-03-03`)": 0.1}
+    assert reply(book, days) == {"city": "Rome", "day": "2024-03-03"}

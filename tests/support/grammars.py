@@ -12,7 +12,7 @@ CONTROLS = [
     "<start_function_call>", "<end_function_call>", "<escape>", "<|tool_call_start|>",
     "<|tool_call_end|>", "<|tool_list_start|>", '<|"|>',
 ]  # fmt: skip
-WORDS = ["<tool_call>", "</tool_call>", '"}', "}}", '{"', ">\n", '",']
+WORDS = ["<tool_call>", "</tool_call>", '"}', "}}", '{"', ">\n", '",', "',", "'s"]
 VOCABULARY_SIZE = 320  # with a few rows of padding
 
 
