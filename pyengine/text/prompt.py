@@ -1,5 +1,6 @@
 """A rendered chat, and what it says about the reply to come."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -24,3 +25,4 @@ class Prompt(NamedTuple):
     boundaries: list[int]  # how many tokens there are up to the end of each finished turn
     reasoning: Reasoning | None  # None for a model that does not think aloud, or is done thinking
     started: str = ""  # the text of the assistant's message that the reply continues
+    parts: Sequence[str | int] = ()  # the control tokens, and the text between them

@@ -76,7 +76,7 @@ class ChatTemplate:
         end_tokens = self._tokenizer.end_tokens
         ends = [count for count, token in enumerate(tokens, 1) if token in end_tokens]
         reasoning = source.reasoning and _reasoning_after(text, started, source.reasoning)
-        return Prompt(tokens, text, ends, reasoning, started)
+        return Prompt(tokens, text, ends, reasoning, started, parts)
 
     def sample(self, messages: Messages, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         """The text for a made-up conversation, to see what the template writes and leaves out."""
