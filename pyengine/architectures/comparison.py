@@ -48,6 +48,4 @@ def _same_numbers(one: Operation, other: Operation) -> bool:
         np.concatenate([each.factors, *(x for x in each.inputs if not isinstance(x, Value))])
         for each in (one, other)
     )
-    if ours.tobytes() == theirs.tobytes():  # nearly always, and far quicker to ask
-        return True
     return np.allclose(ours, theirs, rtol=1e-5, atol=1e-20, equal_nan=True)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from pyengine.architectures import Network
-from pyengine.checkpoints import Tensor, byte_size
+from pyengine.checkpoints import Tensor
 from pyengine.checkpoints.tensor import Bytes
 from pyengine.conversion.recipes import matrix_types, recipe_named
 from pyengine.errors import ModelFileError
@@ -23,7 +22,6 @@ from pyengine.native.quantize import SOURCE_TYPES, encode
 log = logging.getLogger(__name__)
 
 SLAB_VALUES = 2**20  # whole blocks of every type
-INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 
 
 class Recoding(NamedTuple):
@@ -40,13 +38,13 @@ class Recoding(NamedTuple):
         return self.source.quantized and self.result.quantized and self.source.dtype != self.dtype
 
     def encoded(self) -> Bytes:
+        """Floats that keep their type are encoded too, which checks that they are finite."""
         source, dtype = self
-        try:
+        if source.dtype not in SOURCE_TYPES:
             if source.dtype == dtype:
-                require_finite(source)
                 return source.data
-            if source.dtype not in SOURCE_TYPES:
-                source = Tensor.from_array(source.name, source.floats())
+            source = Tensor.from_array(source.name, source.floats())
+        try:
             return encode(source.data, source.dtype, dtype)
         except FloatingPointError as error:
             raise ModelFileError(
@@ -55,30 +53,11 @@ class Recoding(NamedTuple):
             ) from None
 
     def slabs(self) -> Iterator[Recoding]:
-        dtype = self.source.dtype
-        size = self.source.size
-        if 0 < size <= SLAB_VALUES and self.source.mapped:
-            yield self
-            return
-        data = self.source.data
-        for start in range(0, size, SLAB_VALUES):
-            shape = (min(SLAB_VALUES, size - start),)
-            stored = data[byte_size(dtype, (start,)) :][: byte_size(dtype, shape)]
-            slab = Tensor(self.source.name, dtype, shape, partial(np.asarray, stored))
-            yield Recoding(slab, self.dtype)
-
-
-def require_finite(tensor: Tensor) -> None:
-    """Compares the floats' bits as integers, which needs no conversion.
-
-    Infinity and NaN have the largest bits: the positive ones if signed, the negative if unsigned.
-    """
-    if not (infinity := INFINITY_BITS.get(tensor.dtype)):
-        return
-    bits = tensor.items()
-    sign = 1 << 8 * bits.itemsize - 1
-    if bits.view(f"i{bits.itemsize}").max() >= infinity or bits.max() >= sign | infinity:
-        raise FloatingPointError("a weight is NaN or infinite")
+        source = self.source
+        data = source.data  # held, so that a computed tensor is computed once for all its slabs
+        flat = Tensor(source.name, source.dtype, (source.size,), lambda: data)
+        for start in range(0, flat.size, SLAB_VALUES):
+            yield Recoding(flat[start : start + SLAB_VALUES], self.dtype)
 
 
 def commonest_type(recodings: Sequence[Recoding]) -> str:
@@ -101,17 +80,15 @@ def encoded_slabs(recodings: Sequence[Recoding], threads: int) -> Generator[Byte
             "Quantizing the original weights gives a better model.",
             twice,
         )
-    ahead: deque[Callable[[], Bytes]] = deque()
+    ahead: deque[Future[Bytes]] = deque()
     with ThreadPoolExecutor(threads, "pyengine-quantize") as pool:
         for recoding in recodings:
             for slab in recoding.slabs():
-                # Handing over a slab that keeps its type takes longer than checking it.
-                kept = slab.source.dtype == slab.dtype
-                ahead.append(slab.encoded if kept else pool.submit(slab.encoded).result)
+                ahead.append(pool.submit(slab.encoded))
                 if len(ahead) > 2 * threads:
-                    yield ahead.popleft()()
+                    yield ahead.popleft().result()
         while ahead:
-            yield ahead.popleft()()
+            yield ahead.popleft().result()
 
 
 def slabs_of(tensor: Tensor, slabs: Iterator[Bytes]) -> Iterator[Bytes]:

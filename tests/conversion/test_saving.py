@@ -215,12 +215,13 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(error, name, folder, tmp
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_the_finite_check_knows_the_edges_of_both_signs(dtype):
     def check(*values):
-        encoding.require_finite(pyengine.Tensor.from_array("w", np.array(values, dtype)))
+        tensor = pyengine.Tensor.from_array("w", np.array(values, dtype))
+        assert encoding.Recoding(tensor, tensor.dtype).encoded().tobytes() == tensor.data.tobytes()
 
     largest = np.finfo(dtype).max
-    check(largest, -largest, 0.0, -0.0)
+    check(largest, -largest, 0.0, -0.0, np.finfo(dtype).smallest_subnormal)
     for value in np.inf, -np.inf, np.nan, -np.nan:
-        with pytest.raises(FloatingPointError):
+        with pytest.raises(pyengine.ModelFileError, match="NaN"):
             check(largest, value, -largest)
 
 
