@@ -11,7 +11,7 @@ from pyengine.checkpoints.sources import (
     open_adapter,
     open_checkpoint,
 )
-from pyengine.checkpoints.tensor import Tensor, side_by_side
+from pyengine.checkpoints.tensor import Tensor
 
 __all__ = [
     "DTYPES",
@@ -25,5 +25,4 @@ __all__ = [
     "is_hub_id",
     "open_adapter",
     "open_checkpoint",
-    "side_by_side",
 ]

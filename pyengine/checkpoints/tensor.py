@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,11 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from pyengine.checkpoints.dtypes import BY_NUMPY_NAME, DTYPES, byte_size
 from pyengine.errors import ModelFileError, UnsupportedModelError
 
-T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 # NumPy refuses a larger shape even if one axis is 0, so empty axes are left out of the count.
 MOST_VALUES = 2**59
-_VALUES_WORTH_A_THREAD = 2**16
 
 
 def quietly() -> np.errstate:
@@ -182,15 +180,3 @@ class Tensor:
 
     def _view(self, name: str, shape: tuple[int, ...], load: Callable[[], Bytes]) -> Tensor:
         return Tensor(name, self.dtype, shape, load, mapped=self.mapped, verify=self.verify)
-
-
-def side_by_side(
-    read: Callable[[Tensor], T], tensors: Iterable[Tensor], threads: int | None
-) -> dict[Tensor, T]:
-    """Read the large tensors on threads: making a copy is mostly page faults and cache misses."""
-    if not (large := [tensor for tensor in tensors if tensor.size >= _VALUES_WORTH_A_THREAD]):
-        return {}
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads, "pyengine-tensors") as pool:
-        return dict(zip(large, pool.map(read, large), strict=True))

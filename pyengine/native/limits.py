@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -38,18 +39,11 @@ def machine_limits(threads: int) -> MachineLimits:
 def _best_rate(jobs: Sequence[Callable[[], float]]) -> float:
     """The highest joint rate of jobs that run at once and return how much they did."""
     together = threading.Barrier(len(jobs))
-    runs: list[list[tuple[float, float, float]]] = [[] for _ in range(REPEATS)]
 
-    def repeat(job: Callable[[], float]) -> None:
-        for run in runs:
-            together.wait()
-            run.append((perf_counter(), job(), perf_counter()))
+    def timed(job: Callable[[], float]) -> tuple[float, float, float]:
+        together.wait()
+        return perf_counter(), job(), perf_counter()
 
-    threads = [threading.Thread(target=repeat, args=(job,)) for job in jobs]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return float(
-        max(run[:, 1].sum() / (run[:, 2].max() - run[:, 0].min()) for run in np.array(runs))
-    )
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        runs = [zip(*pool.map(timed, jobs), strict=True) for _ in range(REPEATS)]
+    return max(sum(work) / (max(ends) - min(starts)) for starts, work, ends in runs)

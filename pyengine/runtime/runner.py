@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeAlias
 
-from pyengine.checkpoints import Tensor, side_by_side
+from pyengine.checkpoints import Tensor
 from pyengine.native import Executor, Plan, Segment, StateLayout, Value
 from pyengine.native.graph import Floats
 from pyengine.runtime.info import PhaseProfile
@@ -67,7 +68,8 @@ class Runner:
         self._threads = threads
         self._launched: list[Sequence[Segment]] = []
         transposes = [w for w in plan.weights if isinstance(w, Tensor) and w.is_transpose]
-        copies = side_by_side(lambda tensor: tensor.data, transposes, threads)
+        with ThreadPoolExecutor(threads) as pool:
+            copies = list(pool.map(lambda tensor: tensor.data, transposes))
         self._main = self._latest = Executor(plan, threads)
         del copies  # a tensor's data lasts while anyone holds it, as the executor now does
         self._executors: dict[Outputs, Executor] = {}

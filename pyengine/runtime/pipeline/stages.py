@@ -18,7 +18,7 @@ def serve_stage(ring: Ring, plan: Plan, threads: int, verify: Callable[[], None]
         executor = Executor(plan, threads)
         memory = RankMemory(plan.layout)
         while True:
-            orders, values = Step.unpacked(ring.receive(), plan)
+            orders, values = Step.unpacked(ring.receive())
             inputs, given = (values, ()) if plan.inputs else ((), values)
             segments = memory.follow(orders, given)
             # The next stage needs every token's row for its own state.
@@ -59,7 +59,7 @@ class PipelineRunner:
 
     def land(self, outputs: Outputs) -> list[Floats]:
         with self._ring.vital():
-            orders, inputs = Step.unpacked(self._ring.receive(), self._last_stage.plan)
+            orders, inputs = Step.unpacked(self._ring.receive())
             return self._last_stage.step(self._memory.follow(orders), outputs, inputs)
 
     def interrupt(self) -> None:

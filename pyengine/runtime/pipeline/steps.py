@@ -11,22 +11,21 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import count
 from mmap import mmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pyengine.native import Plan, Segment, StateKind, StateLayout
+from pyengine.native import Segment, StateKind, StateLayout
 from pyengine.native.graph import Floats
 from pyengine.native.state import Block
 from pyengine.runtime.state import map_block
 
-_LENGTH_BYTES = 4
-
 
 class Step(NamedTuple):
-    """On the wire: the length of `orders`, those, and each array of `values`.
+    """On the wire: `orders`, which is a line of JSON, then each of `values` in NumPy's format.
 
     From rank 0 the values are the segments' given rows, and later those that cross the cut.
     """
@@ -35,24 +34,19 @@ class Step(NamedTuple):
     values: Sequence[Floats] = ()
 
     def packed(self) -> bytes:
-        values = [np.ascontiguousarray(rows, np.float32).data for rows in self.values]
-        return b"".join([len(self.orders).to_bytes(_LENGTH_BYTES), self.orders, *values])
+        stream = BytesIO()
+        stream.write(self.orders)
+        for rows in self.values:
+            np.save(stream, np.ascontiguousarray(rows, np.float32))
+        return stream.getvalue()
 
     @classmethod
-    def unpacked(cls, message: bytearray, plan: Plan) -> Self:
-        start = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES])
-        orders = bytes(message[_LENGTH_BYTES:start])
-        floats = np.frombuffer(message, np.float32, offset=start)
-        if plan.inputs:
-            widths = [value.width for value in plan.inputs]
-            shapes = [(len(floats) // sum(widths), width) for width in widths]
-        else:
-            segments = json.loads(orders)["segments"]
-            shapes = [shape for each in segments for _, shape in each["given_rows"]]
+    def unpacked(cls, message: bytearray) -> Self:
+        stream = BytesIO(message)
+        orders = stream.readline()
         values = []
-        for rows, width in shapes:
-            values.append(floats[: rows * width].reshape(rows, width))
-            floats = floats[rows * width :]
+        while stream.tell() < len(message):
+            values.append(np.load(stream, allow_pickle=False))
         return cls(orders, values)
 
 
@@ -87,7 +81,8 @@ class RemoteAllocator:
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         orders = {"changes": changes, "segments": list(map(_described, segments))}
         text = json.dumps(orders, separators=(",", ":"), default=lambda array: array.tolist())
-        return Step(text.encode(), [rows for each in segments for _, rows in each.given_rows])
+        given_rows = [rows for each in segments for _, rows in each.given_rows]
+        return Step(text.encode() + b"\n", given_rows)
 
 
 def _number(block: Block) -> int:
@@ -101,8 +96,7 @@ def _described(segment: Segment) -> dict[str, Any]:
         for kind, blocks in segment.blocks.items()
     ]
     fields = {name: value for name, value in segment._asdict().items() if value is not None}
-    given_rows = [(first, rows.shape) for first, rows in segment.given_rows]
-    return fields | {"blocks": blocks, "given_rows": given_rows}
+    return fields | {"blocks": blocks, "given_rows": [first for first, _ in segment.given_rows]}
 
 
 class RankMemory:
@@ -124,8 +118,7 @@ class RankMemory:
         rows = iter(given)
         for fields in decoded["segments"]:
             fields["blocks"] = self._own_blocks(fields["blocks"])
-            starts = [first for first, _ in fields["given_rows"]]
-            fields["given_rows"] = list(zip(starts, rows, strict=False))
+            fields["given_rows"] = list(zip(fields["given_rows"], rows, strict=False))
         return [Segment(**fields) for fields in decoded["segments"]]
 
     def _own_blocks(self, described: list[Any]) -> dict[StateKind, list[mmap | None]]:
