@@ -5,8 +5,6 @@ import operator
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +16,7 @@ from pyengine.sampling.logprobs import likeliest
 from pyengine.sampling.options import Options
 
 _GREEDY_BELOW = 1e-6
-_FEW = 64
+_FEW = 64  # tokens to rank at first, which mostly decide the draw
 _WORD = 2**64 - 1
 
 
@@ -57,7 +55,6 @@ class Sampler:
         self._greedy = options["temperature"] < _GREEDY_BELOW or self._top_k == 1
         self._repeats = options["repeat_penalty"] != 1 and options["repeat_last_n"] != 0
         self._counts = bool(options["presence_penalty"] or options["frequency_penalty"])
-        self._adjusts = bool(self._repeats or self._counts or biases)
 
     @property
     def spread(self) -> float:
@@ -71,54 +68,30 @@ class Sampler:
         """The token that follows the prompt and `reply`. `mask` is a constraint's."""
         if mask is not None:
             logits = logits + mask
-        position = len(self._prompt) + len(reply)
-        if not self._adjusts:
-            return self._choose(logits, position)
-        generated = np.array(reply, np.intp)
-        recent = self._recent(generated)
-        # Changing a few logits and putting them back is cheaper than copying the vocabulary.
-        logits = logits if logits.flags.writeable else logits.copy()
-        touched = np.concatenate([self._biased, recent, generated])
-        original = logits[touched]
-        try:
-            self._adjust(logits, recent, generated)
-            return self._choose(logits, position)
-        finally:
-            logits[touched] = original
+        return self.pick(self.adjusted(logits, reply), reply)
 
     def adjusted(self, logits: Floats, reply: Sequence[int]) -> Floats:
         """The logits with the biases and penalties that `sample` would apply."""
-        if not self._adjusts:
+        options = self._options
+        if not (self._repeats or self._counts or options["logit_bias"]):
             return logits
         generated = np.array(reply, np.intp)
         logits = logits.copy()
-        self._adjust(logits, self._recent(generated), generated)
-        return logits
-
-    def pick(self, scores: Sequence[float], reply: Sequence[int]) -> int:
-        """The index of one of some log-probabilities, drawn as the next token would be."""
-        return self._choose(np.array(scores, np.float32), len(self._prompt) + len(reply))
-
-    def _recent(self, generated: NDArray[np.intp]) -> NDArray[np.intp]:
-        if not self._repeats:
-            return generated[:0]
-        window = self._options["repeat_last_n"]
-        history = np.concatenate([self._prompt, generated])
-        return history if window < 0 else history[-window:]
-
-    def _adjust(
-        self, logits: Floats, recent: NDArray[np.intp], generated: NDArray[np.intp]
-    ) -> None:
-        options = self._options
         logits[self._biased] += self._biases
         if self._repeats:
-            scores, penalty = logits[recent], options["repeat_penalty"]
+            window = options["repeat_last_n"]
+            history = np.concatenate([self._prompt, generated])
+            recent = history if window < 0 else history[-window:]
+            scores = logits[recent]
+            penalty = options["repeat_penalty"]
             logits[recent] = np.where(scores < 0, scores * penalty, scores / penalty)
         if self._counts:
             logits[generated] -= options["presence_penalty"]  # once, however often a token repeats
             np.subtract.at(logits, generated, np.float32(options["frequency_penalty"]))
+        return logits
 
-    def _choose(self, logits: Floats, position: int) -> int:
+    def pick(self, logits: Floats, reply: Sequence[int]) -> int:
+        """The index of one of any logits, drawn as the token after `reply` would be."""
         count = 1 if self._greedy else self._top_k or _FEW
         tokens = likeliest(logits, min(count, len(logits)))
         best = logits.item(tokens.item(0))
@@ -129,11 +102,13 @@ class Sampler:
             )
         if self._greedy:
             return tokens.item(0)
-        return self._draw(logits, tokens, best, uniform(self.seed, position))
+        chance = uniform(self.seed, len(self._prompt) + len(reply))
+        return self._draw(logits, tokens, best, chance)
 
     def _draw(self, logits: Floats, tokens: NDArray[np.int32], best: float, chance: float) -> int:
         """Walk down from the likeliest token, ranking no more of them than decide the draw."""
-        top_p, min_p = self._options["top_p"], self._options["min_p"]
+        top_p = self._options["top_p"]
+        min_p = self._options["min_p"]
         temperature = self._options["temperature"]
         total = 0.0
         if not self._top_k:
@@ -141,7 +116,8 @@ class Sampler:
                 scaled = (logits - best) / temperature
             total = float(np.exp(scaled, out=scaled).sum())
         while True:
-            weights, mass = _weigh(logits, tokens, best, temperature)
+            weights = np.exp((logits[tokens].astype(np.float64) - best) / temperature)
+            mass = weights.cumsum()
             kept = len(tokens)
             ranked_all = self._top_k > 0 or kept == len(logits) or weights[-1] == 0
             if ranked_all:
@@ -155,15 +131,3 @@ class Sampler:
             if top_p == 1 and min_p == 0 and chance * total < mass[-1]:
                 return tokens.item(bisect_right(mass, chance * total))
             tokens = likeliest(logits, len(tokens) * 16)
-
-
-def _weigh(
-    logits: Floats, tokens: NDArray[np.int32], best: float, temperature: float
-) -> tuple[Any, Any]:
-    """The tokens' probabilities relative to the best one's, and their running sums."""
-    if len(tokens) > _FEW:
-        many = np.exp((logits[tokens].astype(np.float64) - best) / temperature)
-        return many, many.cumsum()
-    # A step of the model leaves the caches cold, and then each NumPy call costs more than this.
-    few = [math.exp((logits.item(token) - best) / temperature) for token in tokens.tolist()]
-    return few, list(accumulate(few))

@@ -153,7 +153,7 @@ class ValueSearch(Trial):
             self._has_gone_back = True
             self._go_to(heapq.heappop(self._starts))
             return
-        scores = [-value.surprise for value in self._wholes] or [-math.inf]
+        scores = np.array([-value.surprise for value in self._wholes] or [-math.inf], np.float32)
         self._conclude(self._wholes[self._sampler.pick(scores, self._start.reply)].choices)
 
     def _is_worth_finishing(self, value: _Value) -> bool:

@@ -157,10 +157,9 @@ def test_biases_must_name_tokens_and_leave_one():
         sampler(2, logit_bias={0: -math.inf, 1: -math.inf}).sample(random_logits(2), [])
 
 
-@pytest.mark.parametrize("options", [{}, {"repeat_penalty": 1.1}])
-def test_the_default_path_does_not_copy_the_vocabulary(options):
+def test_the_default_path_does_not_copy_the_vocabulary():
     logits = random_logits(250_000)
-    chooser = Sampler(resolve_options(options), [1, 2, 3], len(logits))
+    chooser = Sampler(resolve_options({}), [1, 2, 3], len(logits))
     tracemalloc.start()
     chooser.sample(logits, [4, 5])
     _, peak = tracemalloc.get_traced_memory()
