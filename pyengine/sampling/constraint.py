@@ -19,7 +19,7 @@ from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
     from pyengine.sampling.reply_grammar import ReplyGrammar
     from pyengine.text.tools import ToolUse
@@ -35,15 +35,6 @@ class Mask(NamedTuple):
     allowed: int  # how many tokens may
 
 
-class _Index(NamedTuple):
-    """What is worked out once from a vocabulary."""
-
-    trie: LLTokenizer
-    spellings: list[bytes]
-    end_tokens: list[int]
-    endings: Endings
-
-
 class Constraint:
     """The state of one reply within its grammar."""
 
@@ -53,10 +44,6 @@ class Constraint:
         self.place = Place.WHOLE if grammar.one_value else Place.BETWEEN
         self._matcher = matcher
         self._index = index
-
-    def parse(self, text: str) -> Any:
-        """The value of a finished reply's text; None without a schema."""
-        return self.grammar.parse(text)
 
     def mask(self) -> Floats:
         """What to add to the logits: 0 where a token may come next, and -inf elsewhere."""
@@ -141,7 +128,8 @@ class Grammars:
         self, schema: Any, tools: ToolUse | None = None, reasoning: Reasoning | None = None
     ) -> Constraint | None:
         """None if the reply is free. Raises ValueError for what cannot be enforced."""
-        if schema is None and not (tools and tools.tools):
+        tools = tools if tools and tools.tools else None
+        if schema is None and tools is None:
             return None
         from llguidance import LLMatcher, LLParserLimits
 
@@ -149,9 +137,8 @@ class Grammars:
         from pyengine.sampling.reply_grammar import compile_reply
 
         grammar = compile_reply(self._tokenizer, schema, tools, reasoning)
-        if grammar is None:
-            return None
-        index = self._indexed()
+        with self._indexing:  # it is large, so threads must not each build one
+            index = self._index = self._index or _Index(self._tokenizer, self._size)
         # The defaults are too low for a password's pattern: four look-aheads and a length.
         limits = LLParserLimits(
             verbose_errors=False, step_lexer_fuel=2_000_000, initial_lexer_fuel=5_000_000
@@ -161,35 +148,33 @@ class Grammars:
             raise refusal(matcher.get_error())
         return Constraint(grammar, matcher, index)
 
-    def _indexed(self) -> _Index:
-        from llguidance import LLTokenizer, TokenizerWrapper
 
-        with self._indexing:  # it is large, so threads must not each build one
-            if self._index is None:
-                vocabulary = _Vocabulary(self._tokenizer, self._size)
-                trie = LLTokenizer(TokenizerWrapper(vocabulary))
-                ends = sorted(token for token in self._tokenizer.end_tokens if token < self._size)
-                endings = Endings(vocabulary.tokens[: self._size], ends)
-                self._index = _Index(trie, vocabulary.tokens, ends, endings)
-            return self._index
-
-
-class _Vocabulary:
-    """A tokenizer as llguidance reads one.
+class _Index:
+    """What is worked out once from a vocabulary.
 
     Models have any number of end tokens, so llguidance gets one of its own, after the last.
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self._tokenizer = tokenizer
-        known = range(min(size, tokenizer.size))
-        self.tokens = [tokenizer.token_bytes(token) for token in known]
-        self.tokens += [b"<|padding|>"] * (size + 1 - len(known))
-        structural = {*tokenizer.controls.ids.values(), *tokenizer.end_tokens}
-        self.special_token_ids = [t for t in known if t in structural or tokenizer.is_control(t)]
-        self.special_token_ids += range(len(known), size + 1)
-        self.eos_token_id = size
-        self.bos_token_id = None
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-    def __call__(self, text: bytes) -> list[int]:
-        return encode_continuation(self._tokenizer, text.decode())
+        known = range(min(size, tokenizer.size))
+        self.spellings = [tokenizer.token_bytes(token) for token in known]
+        self.spellings += [b"<|padding|>"] * (size + 1 - len(known))
+        self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < size)
+        self.endings = Endings(self.spellings[:size], self.end_tokens)
+        structural = {*tokenizer.controls.ids.values(), *tokenizer.end_tokens}
+        special = [t for t in known if t in structural or tokenizer.is_control(t)]
+
+        class Vocabulary:
+            """A tokenizer as llguidance reads one."""
+
+            tokens = self.spellings
+            special_token_ids = (*special, *range(len(known), size + 1))
+            eos_token_id = size
+            bos_token_id = None
+
+            def __call__(self, text: bytes) -> list[int]:
+                return encode_continuation(tokenizer, text.decode())
+
+        self.trie = LLTokenizer(TokenizerWrapper(Vocabulary()))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from pyengine.sampling.call_grammar import calls_rule
 from pyengine.sampling.lark import ANY_TEXT, Rules, either, not_starting_with, without
@@ -13,8 +12,6 @@ from pyengine.sampling.schemas import form_of
 from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
 from pyengine.text.tools import Tool, ToolCall, ToolUse
-
-_last_frames: WeakKeyDictionary[Tokenizer, tuple[Any, str]] = WeakKeyDictionary()
 
 
 class ReplyGrammar(NamedTuple):
@@ -29,14 +26,12 @@ class ReplyGrammar(NamedTuple):
 
 def compile_reply(
     tokenizer: Tokenizer, schema: Any, tools: ToolUse | None, reasoning: Reasoning | None
-) -> ReplyGrammar | None:
-    """None if the reply is free. Raises ValueError for a schema that is not sound."""
-    if tools is not None and not tools.tools:
-        tools = None
-    if schema is None and tools is None:
-        return None
+) -> ReplyGrammar:
+    """Raises ValueError for a schema that is not sound."""
     form = None if schema is None else form_of(schema)
-    grammars = [{"lark_grammar": _frame(tokenizer, form is not None, tools, reasoning)}]
+    rules = Rules(tokenizer.controls.split)
+    start = _reply_rule(rules, form is not None, tools, reasoning)
+    grammars = [{"lark_grammar": rules.lark(start)}]
     if form is not None:
         grammars.append({"name": "answer", "lark_grammar": form.lark})
     call_opener = tools.syntax.trigger if tools and tools.callable else ""
@@ -52,22 +47,6 @@ def compile_reply(
 def _check_call(tools: list[Tool], call: ToolCall) -> None:
     tool = next(tool for tool in tools if tool.name == call.name)
     tool.schema.check(call.arguments, f"the call of {call.name}")
-
-
-def _frame(
-    tokenizer: Tokenizer, typed: bool, tools: ToolUse | None, reasoning: Reasoning | None
-) -> str:
-    """The grammar of all but a typed answer. The last is kept, for a batch or an agent's loop."""
-    key: list[Any] = [typed, reasoning]
-    if tools is not None:
-        key += [tools.syntax, tools.required, tools.parallel]
-        key += [(tool.name, repr(tool.parameters), tool.from_python) for tool in tools.callable]
-    last_key, lark = _last_frames.get(tokenizer, (None, ""))
-    if key != last_key:
-        rules = Rules(tokenizer.controls.split)
-        lark = rules.lark(_reply_rule(rules, typed, tools, reasoning))
-        _last_frames[tokenizer] = (key, lark)
-    return lark
 
 
 def _reply_rule(

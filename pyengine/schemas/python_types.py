@@ -1,6 +1,5 @@
 """Python's type annotations as JSON Schema, and JSON as instances of them, through pydantic."""
 
-import copy
 import dataclasses
 import enum
 import inspect
@@ -8,7 +7,6 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, get_args, get_origin
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, PydanticUserError, TypeAdapter
@@ -26,30 +24,7 @@ class Typed(NamedTuple):
     build: Callable[[str], Any]  # the Python value of JSON text that fits the schema
 
 
-@dataclasses.dataclass(frozen=True)
-class _Same:
-    """A key for a cache. An annotation with a dict in it has no hash of its own."""
-
-    identity: int
-    value: Any = dataclasses.field(compare=False)
-
-
 def translate(annotation: Any) -> Typed:
-    """The schema is shared, and must not be changed."""
-    return _cached_type(_Same(id(annotation), annotation))
-
-
-def parameters_of(function: Callable[..., Any]) -> JsonSchema:
-    """The schema of the keywords with which a function or a class can be called."""
-    return copy.deepcopy(_cached_parameters(_Same(id(function), function)))
-
-
-@lru_cache(maxsize=16)
-def _cached_type(annotation: _Same) -> Typed:
-    return _translated(annotation.value)
-
-
-def _translated(annotation: Any) -> Typed:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(_for_pydantic(annotation, {}))
         schema = adapter.json_schema(schema_generator=_PlainSchema)
@@ -60,10 +35,10 @@ def _translated(annotation: Any) -> Typed:
     return Typed(schema, adapter.validate_json)
 
 
-@lru_cache(maxsize=64)
-def _cached_parameters(function: _Same) -> JsonSchema:
-    hint = function.value if _is_pydantic(function.value) else _record(function.value, {})
-    schema = written_in_place(_translated(hint).schema)
+def parameters_of(function: Callable[..., Any]) -> JsonSchema:
+    """The schema of the keywords with which a function or a class can be called."""
+    hint = function if _is_pydantic(function) else _record(function, {})
+    schema = written_in_place(translate(hint).schema)
     for part in subschemas(schema):
         part.pop("title", None)  # it repeats a name, and would lengthen every prompt
     return schema

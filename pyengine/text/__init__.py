@@ -3,7 +3,7 @@
 from pyengine.text.loading import load_tokenizer
 from pyengine.text.messages import Conversation, Message, Messages
 from pyengine.text.prompt import Prompt, Reasoning
-from pyengine.text.streaming import Decoder, Piece, ReasoningSplitter, ReplyText, StopStrings
+from pyengine.text.streaming import ReasoningSplitter, ReplyText, StopStrings
 from pyengine.text.template import ChatTemplate
 from pyengine.text.to_gguf import gguf_metadata
 from pyengine.text.tokenizer import EndTokens, Tokenizer
@@ -11,11 +11,9 @@ from pyengine.text.tokenizer import EndTokens, Tokenizer
 __all__ = [
     "ChatTemplate",
     "Conversation",
-    "Decoder",
     "EndTokens",
     "Message",
     "Messages",
-    "Piece",
     "Prompt",
     "Reasoning",
     "ReasoningSplitter",

@@ -18,25 +18,6 @@ class Piece(NamedTuple):
     text: str
 
 
-class Decoder:
-    """Gives whole characters only. Control tokens give nothing, but for those in `keep`."""
-
-    def __init__(self, tokenizer: Tokenizer, *, keep: Iterable[str] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._kept = set(map(tokenizer.token_id, keep))
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def push(self, token: int) -> str:
-        tokenizer = self._tokenizer
-        # A model may have more rows than its tokenizer has tokens.
-        if token >= tokenizer.size or (tokenizer.is_control(token) and token not in self._kept):
-            return ""
-        return self._utf8.decode(tokenizer.token_bytes(token))
-
-    def finish(self) -> str:
-        return self._utf8.decode(b"", final=True)
-
-
 class StopStrings:
     """Passes text on up to the earliest stop string, holding back what may be the start of one.
 
@@ -68,7 +49,9 @@ class StopStrings:
             self._held = text[unsure:]
             return text[:unsure]
         start, stop = min(found)
-        self.stopped, self._held, self.after = True, "", text[start + len(stop) :]
+        self.stopped = True
+        self.after = text[start + len(stop) :]
+        self._held = ""
         return text[:start]
 
 
@@ -97,7 +80,8 @@ class ReasoningSplitter:
 
     def push(self, text: str) -> Piece:
         if self._undecided:
-            text, self._held = self._held + text, ""
+            text = self._held + text
+            self._held = ""
             start = text.lstrip()
             if start.startswith(self._opener):
                 text = start.removeprefix(self._opener)
@@ -111,7 +95,8 @@ class ReasoningSplitter:
         reasoning = self._reasoning(self._closer.push(text))
         if not self._closer.stopped:
             return Piece(reasoning, "")
-        self.thinking, self._after_marker = False, True
+        self.thinking = False
+        self._after_marker = True
         return Piece(reasoning, self._trimmed(self._closer.after))
 
     def finish(self) -> Piece:
@@ -154,7 +139,9 @@ class ReplyText:
         self.awaited = {part for part in parts if isinstance(part, int)}
         spellings = [tokenizer.vocabulary.tokens[token] for token in self.awaited]
         shown = [*keep, *spellings, *(markers.tokens if markers else ())]
-        self._decoder = Decoder(tokenizer, keep=shown)
+        self._tokenizer = tokenizer
+        self._shown = set(map(tokenizer.token_id, shown))
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # gives whole characters
         continues = prompt is None or bool(prompt.started)
         self._splitter = ReasoningSplitter(markers, continues=continues) if markers else None
         self._stops = StopStrings(stops)
@@ -172,16 +159,21 @@ class ReplyText:
         return self._splitter is not None and self._splitter.thinking
 
     def push(self, token: int) -> Piece:
-        return self._pass_on(self._decoder.push(token))
+        tokenizer = self._tokenizer
+        # A model may have more rows than its tokenizer has tokens.
+        if token >= tokenizer.size or (tokenizer.is_control(token) and token not in self._shown):
+            return Piece("", "")
+        return self._pass_on(self._utf8.decode(tokenizer.token_bytes(token)))
 
     def finish(self) -> Piece:
-        last = self._pass_on(self._decoder.finish())
+        last = self._pass_on(self._utf8.decode(b"", final=True))
         reasoning, text = self._splitter.finish() if self._splitter else ("", "")
         text = self._stops.push(text) + self._stops.finish()
         return Piece(last.reasoning + reasoning, last.text + text)
 
     def _pass_on(self, text: str) -> Piece:
         if self._drop_space and text:
-            text, self._drop_space = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self._drop_space = False
         reasoning, text = self._splitter.push(text) if self._splitter else ("", text)
         return Piece(reasoning, self._stops.push(text))

@@ -146,7 +146,7 @@ def test_a_dataclass_is_built_with_its_nested_types(constrain, tokenizer):
     whole = part | {"due": "2031-02-03", "maker": {"founded": 1950, "parent": {"founded": 1900}}}
     whole |= {"extras": {"gift": True}, "prices": {"a": 1.5}, "parts": [part]}
     assert accepts(constrain(Order), tokenizer, json.dumps(whole))
-    assert constrain(Order).parse(json.dumps(whole)) == Order(
+    assert constrain(Order).grammar.parse(json.dumps(whole)) == Order(
         Size.LARGE,
         datetime.date(2031, 2, 3),
         1,
@@ -165,7 +165,7 @@ def test_every_walk_through_a_class_parses(cls, constrain, tokenizer):
     for seed in range(10):
         constraint = constrain(cls)
         reply = tokenizer.decode(random_reply(constraint, tokenizer, seed, limit=5000))
-        assert isinstance(constraint.parse(reply), cls)
+        assert isinstance(constraint.grammar.parse(reply), cls)
 
 
 @pytest.mark.parametrize("base", [TypedDict, typing_extensions.TypedDict])
@@ -197,7 +197,7 @@ def test_a_union_needs_its_tag_even_if_that_has_a_default(constrain, tokenizer):
 
     reply = '{"pet": {"kind": "dog"}}'
     assert accepts(constrain(Home), tokenizer, reply)
-    assert constrain(Home).parse(reply) == Home(pet=Dog())
+    assert constrain(Home).grammar.parse(reply) == Home(pet=Dog())
     for other in '{"pet": {}}', '{"pet": {"kind": "dog"}, "more": 1}':
         assert not accepts(constrain(Home), tokenizer, other)
 
@@ -223,7 +223,7 @@ class Größe:
 )
 def test_a_class_may_have_any_name(cls, reply, value, constrain, tokenizer):
     assert accepts(constrain(cls), tokenizer, reply)
-    assert constrain(cls).parse(reply) == value
+    assert constrain(cls).grammar.parse(reply) == value
 
 
 def test_a_field_of_pydantic_holds_in_a_dataclass(constrain, tokenizer):

@@ -57,9 +57,9 @@ def test_what_a_grammar_cannot_say_is_checked(grammars, tokenizer, form, pattern
     schema = form(pattern)
     spelled = json.dumps if isinstance(schema, dict) else str
     assert accepts(grammars.constraint(schema), tokenizer, spelled(good))
-    assert grammars.constraint(schema).parse(spelled(good)) == good
+    assert grammars.constraint(schema).grammar.parse(spelled(good)) == good
     with pytest.raises(InvalidReplyError, match="pattern"):
-        grammars.constraint(schema).parse(spelled(bad))
+        grammars.constraint(schema).grammar.parse(spelled(bad))
 
 
 def test_each_dialect_has_its_own_words_and_digits(allowed, grammars, tokenizer):
@@ -71,7 +71,7 @@ def test_each_dialect_has_its_own_words_and_digits(allowed, grammars, tokenizer)
     typed = Annotated[str, pydantic.Field(pattern=r"^\w{1,50}\d$")]
     for reply in replies:
         assert accepts(grammars.constraint(typed), tokenizer, f'"{reply}"') == ("-" not in reply)
-    assert grammars.constraint(typed).parse('"René1"') == "René1"
+    assert grammars.constraint(typed).grammar.parse('"René1"') == "René1"
 
 
 @pytest.mark.parametrize(

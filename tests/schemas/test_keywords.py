@@ -49,11 +49,11 @@ CASES = [
 def test_the_grammar_and_the_check_agree(schema, good, bad, constrain, tokenizer):
     for value in good:
         assert accepts(constrain(schema), tokenizer, json.dumps(value))
-        assert constrain(schema).parse(json.dumps(value)) == value
+        assert constrain(schema).grammar.parse(json.dumps(value)) == value
     for value in bad:
         assert not accepts(constrain(schema), tokenizer, json.dumps(value))
         with pytest.raises(InvalidReplyError):
-            constrain(schema).parse(json.dumps(value))
+            constrain(schema).grammar.parse(json.dumps(value))
 
 
 @pytest.mark.parametrize(
@@ -76,15 +76,15 @@ def test_the_grammar_and_the_check_agree(schema, good, bad, constrain, tokenizer
 def test_a_failed_check_names_its_keyword_and_path(schema, good, bad, named, constrain, tokenizer):
     schema = record(field=schema)
     assert accepts(constrain(schema), tokenizer, json.dumps({"field": good}))
-    assert constrain(schema).parse(json.dumps({"field": good})) == {"field": good}
+    assert constrain(schema).grammar.parse(json.dumps({"field": good})) == {"field": good}
     with pytest.raises(InvalidReplyError, match=rf"'{named}' at \$\.field"):
-        constrain(schema).parse(json.dumps({"field": bad}))
+        constrain(schema).grammar.parse(json.dumps({"field": bad}))
 
 
 @pytest.mark.parametrize("reply", ['{"a": 1, "a": 2}', '{"a": 1e999}'])
 def test_nothing_that_was_written_is_lost_in_parsing(reply, constrain):
     with pytest.raises(InvalidReplyError, match=r"two values|1e999"):
-        constrain({"type": "object"}).parse(reply)
+        constrain({"type": "object"}).grammar.parse(reply)
 
 
 def test_required_keys_keep_their_order_and_optional_ones_come_anywhere(constrain, tokenizer):
@@ -133,7 +133,7 @@ DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range
 def test_a_check_that_would_never_end_fails(schema, value, constrain, monkeypatch):
     monkeypatch.setattr("pyengine.schemas.schema._SECONDS_TO_CHECK", 0.05)
     with pytest.raises(InvalidReplyError, match="too long"):
-        constrain(schema).parse(json.dumps(value))
+        constrain(schema).grammar.parse(json.dumps(value))
 
 
 def test_a_schema_that_would_never_compile_is_refused(constrain, monkeypatch):

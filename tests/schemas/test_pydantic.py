@@ -151,7 +151,7 @@ def test_a_value_of_the_type_can_be_written_and_is_built(hint, example, constrai
     model = model_of(hint)
     reply = json.dumps({"field": example}, ensure_ascii=False)
     assert accepts(constrain(model), tokenizer, reply)
-    assert constrain(model).parse(reply) == model.model_validate_json(reply)
+    assert constrain(model).grammar.parse(reply) == model.model_validate_json(reply)
 
 
 @examples
@@ -161,7 +161,7 @@ def test_a_walk_through_the_schema_gives_a_valid_value(hint, example, constrain,
     for seed in range(8):
         tokens = random_reply(constrain(schema), tokenizer, seed, limit=300)
         try:
-            value = tokens and constrain(schema).parse(tokenizer.decode(tokens))
+            value = tokens and constrain(schema).grammar.parse(tokenizer.decode(tokens))
         except InvalidReplyError:
             continue
         if value:
@@ -187,7 +187,7 @@ def test_the_grammar_follows_the_type_beyond_its_schema(hint, good, bad, constra
     assert allowed == good
     for each in good:
         expected = pydantic.TypeAdapter(hint).validate_python(each)
-        assert constrain(hint).parse(json.dumps(each)) == expected
+        assert constrain(hint).grammar.parse(json.dumps(each)) == expected
 
 
 @pytest.mark.parametrize(
@@ -199,12 +199,12 @@ def test_the_grammar_follows_the_type_beyond_its_schema(hint, good, bad, constra
     ],
 )
 def test_a_union_gives_its_first_type_that_fits(hint, reply, value, constrain):
-    assert constrain(hint).parse(reply) == value
+    assert constrain(hint).grammar.parse(reply) == value
 
 
 def test_the_error_of_a_validator_reaches_the_caller(constrain):
     with pytest.raises(pydantic.ValidationError, match="past"):
-        constrain(pydantic.PastDate).parse('"2999-01-01"')
+        constrain(pydantic.PastDate).grammar.parse('"2999-01-01"')
 
 
 def test_the_definition_of_a_function_has_nothing_that_it_does_not_say():
