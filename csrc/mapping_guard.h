@@ -17,12 +17,14 @@ struct Guard {
 static std::atomic<Guard *> guards;
 
 #ifdef _WIN32
-static void install_handler() {}  // Windows refuses to truncate a mapped file
+static void keep_guarding() {}  // Windows refuses to truncate a mapped file
 #else
 #include <signal.h>
 #include <sys/mman.h>
 
 static struct sigaction earlier_action;
+// A handler that replaced ours may hand a fault back to ours, so it gets one try.
+static std::atomic<bool> was_replaced, was_tried;
 
 static bool replace_with_zeros(uintptr_t address) {
     for (Guard *guard = guards; guard; guard = guard->next) {
@@ -39,8 +41,9 @@ static bool replace_with_zeros(uintptr_t address) {
 
 static void on_bus_error(int number, siginfo_t *info, void *context) {
     if (replace_with_zeros(uintptr_t(info->si_addr))) return;  // and the read is tried again
-    if (earlier_action.sa_handler == SIG_DFL || earlier_action.sa_handler == SIG_IGN) {
-        sigaction(number, &earlier_action, nullptr);
+    bool came_back = was_replaced && was_tried.exchange(true);
+    if (came_back || earlier_action.sa_handler == SIG_DFL || earlier_action.sa_handler == SIG_IGN) {
+        signal(number, SIG_DFL);
         raise(number);
     } else if (earlier_action.sa_flags & SA_SIGINFO) {
         earlier_action.sa_sigaction(number, info, context);
@@ -49,8 +52,16 @@ static void on_bus_error(int number, siginfo_t *info, void *context) {
     }
 }
 
-static void install_handler() {
+// Installs the handler, and does so again if another has replaced it, as faulthandler's does.
+static void keep_guarding() {
+    static bool was_installed;
+    was_tried = false;  // the process has survived any fault so far
     struct sigaction action = {};
+    sigaction(SIGBUS, nullptr, &action);
+    if (action.sa_sigaction == on_bus_error) return;
+    was_replaced = was_installed;
+    was_installed = true;
+    action = {};
     action.sa_sigaction = on_bus_error;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK;
     sigaction(SIGBUS, &action, &earlier_action);
@@ -59,7 +70,7 @@ static void install_handler() {
 
 // Callers hold the GIL, which keeps them apart.
 static Guard *start_guarding(const void *start, size_t size) {
-    if (!guards) install_handler();
+    keep_guarding();
     Guard *guard = guards;
     while (guard && guard->start) guard = guard->next;
     if (!guard) {

@@ -18,7 +18,7 @@ import numpy as np
 from pyengine.checkpoints.dtypes import byte_size
 from pyengine.checkpoints.tensor import Bytes, Tensor
 from pyengine.errors import ModelFileError
-from pyengine.native.mapping import GuardedMap, map_file
+from pyengine.native.mapping import GuardedMap, map_file, renew_guard
 
 # A step to the parent, after which Windows ignores dots and spaces, or to a drive.
 LEADS_OUT = re.compile(r"\.\.[. ]*\Z|.:")
@@ -49,6 +49,7 @@ class MappedFile:
         return Region(self, self.name, 0, self.size)
 
     def view(self) -> memoryview:
+        renew_guard()
         self.verify()
         return self._bytes
 

@@ -9,6 +9,7 @@ cdef extern from "mapping_guard.h":
     struct Guard
 
     Guard *start_guarding(const void *start, size_t size) except +
+    void keep_guarding()
     void stop_guarding(Guard *guard)
     bint has_faulted(const Guard *guard)
 
@@ -33,6 +34,10 @@ class GuardedMap(mmap.mmap):
     __slots__ = ("_guard",)
 
     faulted = property(lambda self: self._guard.faulted)
+
+
+def renew_guard():
+    keep_guarding()
 
 
 def map_file(int descriptor):

@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 from pyengine.checkpoints import Tensor
 from pyengine.native import Executor, Plan, Segment, StateLayout, Value
 from pyengine.native.graph import Floats
+from pyengine.native.mapping import renew_guard
 from pyengine.runtime.info import PhaseProfile
 from pyengine.runtime.request import Output
 from pyengine.runtime.state import Allocator, LocalAllocator
@@ -85,6 +86,7 @@ class Runner:
         outputs: Outputs = ("logits",),
         inputs: Sequence[Floats] = (),
     ) -> list[Floats]:
+        renew_guard()
         self._latest = self.prepare(outputs)
         return self._latest.step(segments, inputs)
 

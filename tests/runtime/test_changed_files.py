@@ -76,19 +76,35 @@ def test_paging_in_and_arrays_that_outlive_their_checkpoint_survive(folders, tmp
     assert in_child(program, path) == "False\n"
 
 
-@pytest.mark.parametrize("earlier_handler", [False, True])
-def test_a_fault_in_anothers_mapping_is_not_hidden(folders, tmp_path, earlier_handler):
-    program = (
-        "import mmap, sys, pyengine\n"
-        "ours = pyengine.open_checkpoint(sys.argv[1])\n"
-        "file = open(sys.argv[2], 'r+b')\n"
-        "theirs = mmap.mmap(file.fileno(), 0)\n"
-        "file.truncate(0)\n"
-        "theirs[0]"
-    )
+# Python's flags, what the program does after loading, and whether faulthandler is then on.
+HANDLERS = [
+    ([], "", False),
+    (["-X", "faulthandler"], "", True),
+    ([], "faulthandler.enable()", True),
+    (["-X", "faulthandler"], "faulthandler.disable()", False),
+    ([], "faulthandler.enable(); model.logits([5]); faulthandler.disable()", False),
+]
+
+
+@pytest.mark.parametrize(("flags", "change", "reports"), HANDLERS)
+def test_only_our_own_faults_are_survived(folders, tmp_path, flags, change, reports):
+    program = f"""if True:
+        import faulthandler, mmap, os, pyengine
+        model = pyengine.load("./copy", threads=2)
+        {change}
+        os.truncate("copy/model.safetensors", 0)
+        try:
+            model.logits([5, 6])
+        except pyengine.ModelFileError:
+            print("survived", flush=True)
+        file = open("other", "r+b")
+        theirs = mmap.mmap(file.fileno(), 0)
+        file.truncate(0)
+        theirs[0]
+    """
+    shutil.copytree(folders(), tmp_path / "copy")
     (tmp_path / "other").write_bytes(bytes(9999))
-    flags = ["-X", "faulthandler"] if earlier_handler else []
-    command = [sys.executable, *flags, "-c", program, folders(), tmp_path / "other"]
+    command = [sys.executable, *flags, "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=tmp_path)
-    assert done.returncode == -signal.SIGBUS
-    assert ("Bus error" in done.stderr) == earlier_handler
+    assert (done.stdout, done.returncode) == ("survived\n", -signal.SIGBUS)
+    assert done.stderr.count("Bus error") == reports
