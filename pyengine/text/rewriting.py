@@ -9,6 +9,7 @@ from pyengine.text.messages import Message
 History = Sequence[Message]
 
 SYSTEM_ROLES = ("system", "developer")
+TAGGED_RESULT = "<tool_response>\n{}\n</tool_response>"
 _NO_QUESTION = {"role": "user", "content": ""}
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}  # Mistral refuses an empty turn
 
@@ -93,14 +94,14 @@ def with_system_as_text(history: History, turn: int = 0) -> History:
     return rest
 
 
-def with_results_as_text(history: History) -> History:
+def with_results_as_text(history: History, form: str = TAGGED_RESULT) -> History:
     """Results become a user's turn, joined with its neighbours so that roles still alternate."""
     rewritten: list[Message] = []
     previous = None
     for message in history:
         role = message["role"]
         if role == "tool":
-            message = _result_as_text(message)
+            message = _result_as_text(message, form)
         if {previous, role} in ({"tool"}, {"tool", "user"}):
             message = _joined(rewritten.pop(), message, separator="\n")
         rewritten.append(message)
@@ -119,8 +120,8 @@ def _as_plain_turns(history: History) -> History:
     return with_alternating_turns(with_results_as_text(rewritten))
 
 
-def _result_as_text(result: Message) -> Message:
-    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+def _result_as_text(result: Message, form: str = TAGGED_RESULT) -> Message:
+    return {"role": "user", "content": form.format(result["content"])}
 
 
 def _joined(*messages: Message, separator: str = "\n\n") -> Message:

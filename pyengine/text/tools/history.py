@@ -7,23 +7,13 @@ from itertools import groupby
 from typing import Any
 
 from pyengine.text.messages import Message
-from pyengine.text.rewriting import SYSTEM_ROLES, History
+from pyengine.text.rewriting import History
 from pyengine.text.tools.definitions import Tool
-from pyengine.text.tools.generic import generic_form
 from pyengine.text.tools.syntaxes import CALL_ID, Syntax
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def with_definitions(messages: History, tools: Sequence[Tool]) -> History:
-    """The generic form goes into the system message."""
-    text = generic_form(tools)
-    first, *rest = messages
-    if first["role"] in SYSTEM_ROLES:
-        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
 
 
 def with_schema_as_text(tool: Tool) -> Tool:

@@ -9,6 +9,7 @@ from pyengine.errors import ModelFileError
 from pyengine.text.messages import Conversation, Message, Messages
 from pyengine.text.prompt import Prompt
 from pyengine.text.rewriting import (
+    TAGGED_RESULT,
     with_alternating_turns,
     with_results_as_text,
     with_system_as_text,
@@ -17,6 +18,7 @@ from pyengine.text.template import ChatTemplate
 from pyengine.text.tools import history
 from pyengine.text.tools.calls import CallParser
 from pyengine.text.tools.definitions import Tool, define
+from pyengine.text.tools.generic import GENERIC_RESULT, with_generic_form
 from pyengine.text.tools.support import support_of
 from pyengine.text.tools.syntaxes import HERMES, Syntax
 
@@ -71,18 +73,19 @@ class ToolUse:
         support = support_of(self._template)
         stand_ins = {}
         turns = history.with_results_matched(conversation)
+        if self.tools and not support.definitions:
+            turns = with_generic_form(turns, self.tools)
         if not support.calls:
             stand_ins = {os.urandom(16).hex(): marker for marker in support.syntax.markers}
             turns = [history.with_calls_as_text(turn, support.syntax, stand_ins) for turn in turns]
         elif support.syntax.short_ids:
             turns = history.with_short_ids(turns)
         if not support.results:
-            turns = with_results_as_text(turns)
+            form = TAGGED_RESULT if support.definitions else GENERIC_RESULT
+            turns = with_results_as_text(turns, form)
         if support.definitions and not support.system:
             # Mistral's templates join it to the user's last turn, but forget it after a result.
             turns = with_system_as_text(turns, turn=-1)
-        if self.tools and not support.definitions:
-            turns = history.with_definitions(turns, self.tools)
         if not (self.tools and support.definitions):
             return render(Conversation(turns), stand_ins=stand_ins)
 

@@ -78,7 +78,7 @@ def history(*calls, result="confirmed-41"):
 def as_written(tools, *calls):
     """The assistant's turn as the template writes it, which is what a model is trained on."""
     text = tools.render(history(*calls)).text
-    return text.split("<|im_start|>assistant\n")[1].split("<|im_end|>")[0]
+    return text.split("Book it.")[1].split("<|im_start|>assistant\n")[1].split("<|im_end|>")[0]
 
 
 def parse(tools, pieces):
@@ -324,8 +324,8 @@ def test_a_system_message_survives_a_template_that_forgets_it_after_a_result(tok
 def test_a_template_with_an_unknown_syntax_gets_the_generic_form(tokenizer):
     tools = ToolUse(ChatTemplate(tokenizer, template("CALL {{ calls | tojson }}")), TOOLS)
     text = tools.render(history(ToolCall("1", "book_nothing", {}))).text
-    assert "You can call these functions" in text and "CALL" not in text
-    assert "<tool_response>\nconfirmed-41\n</tool_response>" in text
+    assert "You also have these functions" in text and "CALL" not in text
+    assert "Function result: confirmed-41" in text
 
 
 def untyped(city):
