@@ -103,17 +103,20 @@ def _is_content(content: object) -> bool:
     """Whether a tool's result is text or parts, and not the data that the tool returned."""
     if not isinstance(content, list):
         return isinstance(content, str)
-    return any(map(_is_part, content))
+    return bool(content) and (all(map(_is_text_part, content)) or any(map(_is_media, content)))
 
 
-def _is_part(item: object) -> bool:
-    """Data has types too: a folder's listing holds {"type": "file", "name": "a.txt"}."""
-    if not isinstance(item, dict):
+def _is_text_part(item: object) -> bool:
+    if not isinstance(item, dict) or str(item.get("type")) not in _TEXT_PARTS:
         return False
-    kind = str(item.get("type"))
-    if kind in _TEXT_PARTS:
-        return _TEXT_PARTS[kind] in item
-    return bool(_MEDIA_PART.fullmatch(kind) and item.keys() & {kind, *_MEDIA_FIELDS})
+    return isinstance(item.get(_TEXT_PARTS[item["type"]]), str)
+
+
+def _is_media(item: object) -> bool:
+    """Data has types too: a folder's listing holds {"type": "file", "name": "a.txt"}."""
+    if not isinstance(item, dict) or not _MEDIA_PART.fullmatch(str(item.get("type"))):
+        return False
+    return not item.keys().isdisjoint([item["type"], *_MEDIA_FIELDS])
 
 
 def _texts(content: object, where: str) -> tuple[str, str]:

@@ -205,3 +205,9 @@ def test_a_result_that_is_data_may_have_the_type_of_a_part(kind):
     listing = [{"type": kind, "name": "a.txt", "url": "https://example.org/a.txt"}]
     [result] = Conversation.of([{"role": "tool", "content": listing}])
     assert json.loads(result["content"]) == listing
+
+
+def test_a_result_with_text_and_resources_loses_neither():
+    blocks = [{"type": "text", "text": "See"}, {"type": "resource_link", "uri": "file:///a"}]
+    [result] = Conversation.of([{"role": "tool", "content": blocks}])
+    assert json.loads(result["content"]) == blocks
