@@ -26,7 +26,9 @@ class JsonValues:
     separator = '", "'
     assignment = '": "'
 
-    def __init__(self, rules: Rules, schema: Schema) -> None:
+    def __init__(self, rules: Rules, schema: Schema, *, unlisted_last: bool = False) -> None:
+        """`unlisted_last`: the required keys come before any that the model makes up."""
+        self._unlisted_last = unlisted_last
         self.rules = rules
         self.schema = schema
         self._known: dict[frozenset[str], str | None] = {}
@@ -122,7 +124,9 @@ class JsonValues:
         optional = [body for key, body in bodies.items() if body and key not in needed]
         unlisted = self._unlisted(shape, names, [*keys]) if shape.is_open() else []
         counts = shape.counts("Properties")
-        return members_rule(self.rules, self.separator, required, optional, unlisted, counts)
+        return members_rule(
+            self.rules, self.separator, required, optional, unlisted, counts, self._unlisted_last
+        )
 
     def _unlisted(self, shape: Shape, names: list[Shape], listed: list[str]) -> list[str]:
         """The members whose keys the model makes up: one for each pattern, and one for the rest."""

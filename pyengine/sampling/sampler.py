@@ -70,14 +70,19 @@ class Sampler:
             logits = logits + mask
         return self.pick(self.adjusted(logits, reply), reply)
 
+    def biased(self, logits: Floats) -> Floats:
+        """A copy of the logits, with `logit_bias` added."""
+        logits = logits.copy()
+        logits[self._biased] += self._biases
+        return logits
+
     def adjusted(self, logits: Floats, reply: Sequence[int]) -> Floats:
         """The logits with the biases and penalties that `sample` would apply."""
         options = self._options
         if not (self._repeats or self._counts or options["logit_bias"]):
             return logits
         generated = np.array(reply, np.intp)
-        logits = logits.copy()
-        logits[self._biased] += self._biases
+        logits = self.biased(logits)
         if self._repeats:
             window = options["repeat_last_n"]
             history = np.concatenate([self._prompt, generated])

@@ -12,6 +12,8 @@ from pyengine.sampling.options import Grammar
 from pyengine.schemas.patterns import whole_match
 from pyengine.schemas.schema import DECODER, Schema, compiling, schema_of
 
+_WRAPPER = {"name", "description", "strict", "schema"}
+
 
 class Form(NamedTuple):
     lark: str
@@ -20,7 +22,9 @@ class Form(NamedTuple):
 
 def form_of(schema: Any) -> Form:
     if isinstance(schema, Mapping):
-        return _json_form(schema_of(schema))
+        # As a schema, OpenAI's wrapper would be all annotations, and so allow any value.
+        is_wrapper = schema.keys() <= _WRAPPER and isinstance(schema.get("schema"), Mapping)
+        return _json_form(schema_of(schema["schema"] if is_wrapper else schema))
     if isinstance(schema, type) or get_origin(schema):
         return _typed_form(schema)
     if isinstance(schema, re.Pattern):
@@ -38,7 +42,8 @@ def form_of(schema: Any) -> Form:
 def _json_form(schema: Schema) -> Form:
     rules = Rules()
     with compiling():
-        start = JsonValues(rules, schema).value([schema.root])
+        # The model has not seen the schema. Free to invent keys, it might never hit a required one.
+        start = JsonValues(rules, schema, unlisted_last=True).value([schema.root])
     if start is None:
         raise ValueError("no value fits the schema: its keywords contradict each other")
 

@@ -109,8 +109,8 @@ class ValueSearch(Trial):
         self._wholes: list[_Value] = []
 
     def take(self, logits: Floats, mask: Mask) -> None:
-        adjusted = self._sampler.adjusted(logits, self._tokens)
-        logprobs = adjusted + mask.biases - np.float32(log_total(adjusted))
+        biased = self._sampler.biased(logits)  # a penalty would shun the digits that a date repeats
+        logprobs = biased + mask.biases - np.float32(log_total(biased))
         allowed = logprobs[logprobs > -math.inf]
         if self.held and len(allowed):  # what the first token loses, every value loses alike
             self._log_kept += min(0.0, log_total(allowed))

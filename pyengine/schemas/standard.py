@@ -140,6 +140,10 @@ def _respelled(given: JsonSchema) -> JsonSchema:
     also: list[Any] = [{"$ref": schema[k]} for k in ("$dynamicRef", "$recursiveRef") if k in schema]
     if "type" in schema:
         schema["type"] = _kinds(schema["type"])
+    # Gemini's API writes counts, and the choices of an integer, as strings.
+    schema |= {keyword: _from_digits(schema[keyword]) for keyword in _COUNTS if keyword in schema}
+    if schema.get("format") == "enum" and schema.get("type") == ["integer"] and "enum" in schema:
+        schema["enum"] = list(map(_from_digits, schema["enum"]))
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
         if "additionalItems" in schema:
@@ -162,6 +166,10 @@ def _respelled(given: JsonSchema) -> JsonSchema:
     if also and isinstance(schema.setdefault("allOf", []), list):
         schema["allOf"] = schema["allOf"] + also
     return schema
+
+
+def _from_digits(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
 
 
 def _kinds(given: Any) -> list[str]:

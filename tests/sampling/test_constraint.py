@@ -46,7 +46,7 @@ def test_every_walk_through_a_schema_is_valid(name, constrain, tokenizer):
     [
         ({"type": "object", "required": "a"}, "required"),
         ({"type": "strnig"}, "strnig"),
-        (text(maxLength="3"), "maxLength"),
+        (text(maxLength="three"), "maxLength"),
         (record(a=3), "must be an object"),
         ({"$ref": "other.json"}, "other.json"),
         ({"$ref": "#"}, "itself"),

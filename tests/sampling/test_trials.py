@@ -188,3 +188,15 @@ def test_python_strings_are_values_in_either_quotes(tokenizer, prose, quote):
     assert reply(locate, further) == {"city": "St John's"}
     days = {"book(city=`Rome`, day=`3 March`)": 0.9, "book(city=`Rome`, day=`2024-03-03`)": 0.1}
     assert reply(book, days) == {"city": "Rome", "day": "2024-03-03"}
+
+
+def test_a_penalty_does_not_choose_the_value(tokenizer):
+    texts = {"3 March 2020": 0.9, "2020-02-20": 0.09, "1987-06-15": 0.01}
+    date = re.compile(r"\d{4}-\d\d-\d\d")
+    assert Writer(tokenizer, texts).reply(date, presence_penalty=1.5) == "2020-02-20"
+
+
+def test_a_model_that_does_not_know_the_required_keys_is_given_them(tokenizer):
+    schema = {"properties": {"n": {"const": 1}}, "required": ["n"], "additionalProperties": True}
+    reply = Writer(tokenizer, {'{"a": 1, "b": 2}': 1}).reply(schema | {"type": "object"}, most=20)
+    assert reply.startswith('{"n": 1')
