@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeAlias
 
 from pyengine.checkpoints import Tensor
@@ -68,9 +67,7 @@ class Runner:
         self._values = values
         self._threads = threads
         self._launched: list[Sequence[Segment]] = []
-        transposes = [w for w in plan.weights if isinstance(w, Tensor) and w.is_transpose]
-        with ThreadPoolExecutor(threads) as pool:
-            copies = list(pool.map(lambda tensor: tensor.data, transposes))
+        copies = _transposed_on_threads(plan, threads)
         self._main = self._latest = Executor(plan, threads)
         del copies  # a tensor's data lasts while anyone holds it, as the executor now does
         self._executors: dict[Outputs, Executor] = {}
@@ -121,3 +118,15 @@ class Runner:
         if plan.state_places != self.plan.state_places:
             raise ValueError(f"The outputs {outputs} do not come from the layers that run here")
         return Executor(plan, self._threads)
+
+
+def _transposed_on_threads(plan: Plan, threads: int) -> list[object]:
+    """The data of the matrices that the file holds the other way round, as GPT-2's does."""
+    transposes = [each for each in plan.weights if isinstance(each, Tensor) and each.is_transpose]
+    if not transposes:
+        return []
+    # Only here, since the import fails in a thread that has outlived the main one.
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda tensor: tensor.data, transposes))

@@ -59,3 +59,17 @@ def test_more_threads_than_cores_give_the_same_reply(folders, model):
     with load(folders(), threads=8) as crowded:
         prompt = random_tokens(200)
         assert afresh(crowded, prompt, **EXACT) == afresh(model, prompt, **EXACT)
+
+
+def test_a_thread_that_outlives_the_main_one_can_load_and_generate(folders):
+    program = """
+        import sys, threading, pyengine
+
+        def work():
+            threading.main_thread().join()
+            model = pyengine.load(sys.argv[1], threads=1)
+            print(len(model.generate([5], max_tokens=2, ignore_eos=True).tokens))
+
+        threading.Thread(target=work).start()
+    """
+    assert in_child(program, folders()) == "2\n"
