@@ -39,6 +39,10 @@ _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(page|tail|window\d*|recurrent)(\.\w+\.p
 _LABEL_BYTES = 8 * PAGE_TOKENS
 
 
+class _DamagedFileError(OSError):
+    pass
+
+
 class _File(NamedTuple):
     name: str
     kind: StateKind
@@ -188,7 +192,8 @@ class PrefixStore:
             for kind in self._layout.block_bytes
         }
         now = time.time()
-        for order, file in enumerate(self._pages(digests) + self._snapshot_files(digests)):
+        files = self._pages(digests) + self._snapshot_files(digests)
+        for order, file in enumerate(files):
             path = self._folder / file.name
             with suppress(OSError):  # the folder may be read-only
                 _mark_used(path, now, order)
@@ -196,7 +201,13 @@ class PrefixStore:
                 block = state.blocks[FULL_KV][file.block]
             else:
                 block = pool.allocate(self._layout.block_bytes[file.kind])
-                _read(path, memory_of(block))
+                try:
+                    _read(path, memory_of(block))
+                except _DamagedFileError:
+                    # A power cut damages many files, and only missing ones are written anew.
+                    for suspect in files[order:]:
+                        (self._folder / suspect.name).unlink(missing_ok=True)
+                    raise
             blocks[file.kind][file.block] = block
         return blocks
 
@@ -251,5 +262,5 @@ def _read(path: Path, block: mmap, label_bytes: int = 0) -> bytes:
     label = header[len(MAGIC) : -4]
     if not whole or header != _header(path, label, block):
         path.unlink(missing_ok=True)
-        raise OSError(f"{path} was damaged, and will be written anew")
+        raise _DamagedFileError(f"{path} was damaged, and will be written anew")
     return label

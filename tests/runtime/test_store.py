@@ -91,6 +91,14 @@ def test_a_damaged_file_is_a_miss_and_is_mended(folders, tmp_path, damage):
     assert ask(folders(), tmp_path) == 704
 
 
+def test_one_call_mends_all_that_a_power_cut_damaged(each_kind, tmp_path):
+    ask(each_kind, tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"")
+    assert ask(each_kind, tmp_path) == 0
+    assert ask(each_kind, tmp_path) >= 640
+
+
 def test_a_file_under_anothers_name_is_a_miss(folders, tmp_path):
     ask(folders(), tmp_path)
     shutil.copy(*sorted(tmp_path.glob("*.page"))[:2])
