@@ -19,6 +19,7 @@ _HELP: list[tuple[str, ...]] = [
     ("/system [TEXT]", "set the system message, or show it"),
     ("/reset", "forget the conversation, but not the system message"),
     ("/save FILE", "write the conversation as JSON"),
+    ("/load FILE", "go on with a saved conversation, in place of this one"),
     ("/exit", "leave, as Ctrl-D does"),
     ("Ctrl-C", "stop the reply, or drop what you have typed"),
     ("\\", "at the end of a line, go on to another"),
@@ -76,9 +77,11 @@ class Chat:
                 self._turns.clear()
                 terminal.note("The conversation is forgotten.")
             case ("save", str(name)):
-                self._save(Path(name.strip("\"'")).expanduser())
-            case ("save", None):
-                raise ValueError("/save needs the name of a file")
+                self._save(_path(name))
+            case ("load", str(name)):
+                self._load(_path(name))
+            case ("save" | "load" as verb, None):
+                raise ValueError(f"/{verb} needs the name of a file")
             case ("help", None):
                 terminal.table(_HELP, "<<")
             case ("exit" | "quit", None):
@@ -91,7 +94,7 @@ class Chat:
         turns = [*self._turns, {"role": "user", "content": text}]
         stream = self._model.chat_stream(replies.conversation(self._system, turns), **self._options)
         with suppress(KeyboardInterrupt) if self._interactive else nullcontext():
-            replies.show(stream)
+            replies.show(stream, wrap=True)
         reply = stream.reply
         self._turns = [*turns, reply.message]
         if reply.dropped_messages:
@@ -108,6 +111,39 @@ class Chat:
         path.write_bytes(text.encode())  # what cannot be encoded must not empty an earlier save
         self._saved.add(path)
         terminal.note(f"Saved {len(messages)} messages to {path}")
+
+    def _load(self, path: Path) -> None:
+        try:
+            messages = json.loads(path.read_bytes())
+            if not isinstance(messages, list):
+                raise ValueError("it is not a list of messages")
+            _refuse_paths(messages)
+            if messages:  # a fault shows now, while the present conversation is still there
+                self._model.render(messages, add_generation_prompt=False)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a saved conversation: {error}") from None
+        match messages:
+            case [{"role": "system", "content": str(system)}, *turns]:
+                self._system = system
+                self._turns = turns
+            case _:
+                self._system = None
+                self._turns = messages
+        self._saved.add(path)
+        terminal.note(f"Loaded {len(messages)} messages from {path}")
+
+
+def _path(name: str) -> Path:
+    return Path(name.strip("\"'")).expanduser()
+
+
+def _refuse_paths(value: object) -> None:
+    """A conversation from somebody else must not show the model a file of ours."""
+    if isinstance(value, dict) and value.get("type") == "image":
+        raise ValueError("it names a picture's file; a saved picture is a data URL")
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            _refuse_paths(member)
 
 
 def _converse(chat: Chat) -> None:

@@ -2,13 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TextIO
 
 import pyengine
 from pyengine.cli import terminal, values
 
 Message = dict[str, Any]
+Writer = Callable[[str], None]
 
 _ENDINGS = {"length": "; cut off", "cancelled": "; stopped"}
 
@@ -23,10 +25,10 @@ def conversation(system: str | None, turns: list[Message]) -> list[Message]:
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
-def show(stream: pyengine.Stream) -> pyengine.Reply:
+def show(stream: pyengine.Stream, wrap: bool = False) -> pyengine.Reply:
     """The answer and tool calls go to stdout; reasoning and log-probabilities go to stderr."""
     with stream:
-        _show_deltas(stream)
+        _show_deltas(stream, wrap)
         reply = stream.reply
     for call in reply.tool_calls:
         terminal.say(json.dumps(call.as_dict(), ensure_ascii=False))
@@ -36,25 +38,28 @@ def show(stream: pyengine.Stream) -> pyengine.Reply:
     return reply
 
 
-def _show_deltas(stream: pyengine.Stream) -> None:
-    unfinished: TextIO | None = None  # the output whose last line is still open
+def _show_deltas(stream: pyengine.Stream, wrap: bool) -> None:
+    thoughts = _writer(sys.stderr, terminal.DIM, wrap)
+    answer = _writer(sys.stdout, "", wrap)
+    unfinished: Writer | None = None  # the output whose last line is still open
     try:
-        for output, text, style in _pieces(stream):
-            if unfinished and unfinished is not output:
-                terminal.write(unfinished, "\n")
-            unfinished = None if text.endswith("\n") else output
-            terminal.write(output, text, style)
+        for delta in stream.deltas:
+            for write, text in [(thoughts, delta.reasoning), (answer, delta.text)]:
+                if not text:
+                    continue
+                if unfinished and unfinished is not write:
+                    unfinished("\n")
+                unfinished = None if text.endswith("\n") else write
+                write(text)
     finally:
         if unfinished:
-            terminal.write(unfinished, "\n")
+            unfinished("\n")
 
 
-def _pieces(stream: pyengine.Stream) -> Iterator[tuple[TextIO, str, str]]:
-    for delta in stream.deltas:
-        if delta.reasoning:
-            yield sys.stderr, delta.reasoning, terminal.DIM
-        if delta.text:
-            yield sys.stdout, delta.text, ""
+def _writer(output: TextIO, style: str, wrap: bool) -> Writer:
+    if wrap:
+        return terminal.WordWrap(output, style).write
+    return partial(terminal.write, output, style=style)
 
 
 def show_statistics(reply: pyengine.Reply) -> None:

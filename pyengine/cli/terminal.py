@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import sys
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
@@ -11,6 +13,9 @@ from typing import TextIO
 DIM = "2"
 RED = "31"
 _SECONDS_BEFORE_A_BAR = 0.3
+_COLUMNS = 80  # of a terminal that does not say
+_TAB = 8
+_PIECES = re.compile(r"\s|\S+")
 
 # Unicode has a picture for each C0 control, 0x2400 further on. Replacing single characters needs
 # no state, so a sequence that is split over several pieces of a stream cannot slip through.
@@ -29,6 +34,62 @@ def write(stream: TextIO, text: str, style: str = "") -> None:
             text = f"\x1b[{style}m{text}\x1b[0m"
     stream.write(text)
     stream.flush()
+
+
+class WordWrap:
+    """Writes a stream of text, and breaks a terminal's lines between words.
+
+    Nothing is held back: a word that turns out too long for its line is moved to the next.
+    """
+
+    def __init__(self, stream: TextIO, style: str = "") -> None:
+        self._stream = stream
+        self._style = style
+        self._wraps = stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._column = 0
+        self._word = ""  # what has been written of the last word
+
+    def write(self, text: str) -> None:
+        if not self._wraps:
+            write(self._stream, text, self._style)
+            return
+        # The last column stays free, since terminals differ in where the cursor is once it is full.
+        width = (os.get_terminal_size(self._stream.fileno()).columns or _COLUMNS) - 1
+        for piece in _PIECES.findall(text.translate(_HARMLESS)):
+            self._place(piece, width)
+
+    def _place(self, piece: str, width: int) -> None:
+        cells = _TAB - self._column % _TAB if piece == "\t" else _cells(piece)
+        overflows = piece != "\n" and self._column + cells > width
+        if piece == "\n" or (overflows and piece.isspace()):
+            self._new_line()
+            return
+        if overflows and _cells(self._word + piece) > width:  # it fits no line, so it is broken
+            if len(piece) > 1:
+                for character in piece:
+                    self._place(character, width)
+                return
+            self._new_line()
+        elif overflows:
+            if back := _cells(self._word):
+                self._stream.write(f"\x1b[{back}D\x1b[K")
+            piece = self._word + piece
+            cells += back
+            self._new_line()
+        write(self._stream, piece, self._style)
+        self._column += cells
+        self._word = "" if piece.isspace() else self._word + piece
+
+    def _new_line(self) -> None:
+        write(self._stream, "\n")
+        self._column = 0
+        self._word = ""
+
+
+def _cells(text: str) -> int:
+    """Accents take no room, and the characters of East Asia and emoji take double."""
+    spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)
 
 
 def say(line: str = "") -> None:
