@@ -8,7 +8,7 @@ from pyengine.cli import loading, terminal, values
 
 
 def add_cluster_flags(parser: ArgumentParser) -> None:
-    parser.set_defaults(launch=lambda args: (_run_on_ranks if args.pipeline else args.run)(args))
+    parser.set_defaults(launch=launch)
     add = parser.add_argument_group("cluster").add_argument
     add("--pipeline", action="store_true", help="split the model over the ranks of mpiexec")
     add(
@@ -23,6 +23,10 @@ def add_cluster_flags(parser: ArgumentParser) -> None:
         type=float,
         help="end the job if a rank is silent for this long (default: 30)",
     )
+
+
+def launch(args: Namespace) -> None:
+    (_run_on_ranks if args.pipeline else args.run)(args)
 
 
 def _run_on_ranks(args: Namespace) -> None:

@@ -21,8 +21,8 @@ COMMANDS = {
         "--model --system --max-tokens --temperature --context-length --memory-limit --threads",
     ),
     "serve": Command(
-        "start an OpenAI-compatible server with a chat page",
-        ("serve -m model.gguf --port 8000",),
+        "serve models through OpenAI's and Ollama's APIs, with a chat page",
+        ("serve -m model.gguf --port 8000", "serve -m talk=chat.gguf -m find=embedder.gguf"),
         "--model --host --port --api-key --name --context-length --memory-limit --threads",
     ),
     "pull": Command(

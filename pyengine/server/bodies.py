@@ -1,6 +1,7 @@
 """What the request bodies share. Fields that a body does not declare go through `fields.py`."""
 
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Sized
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -30,6 +31,8 @@ class Shape(BaseModel):
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
+
+    kind: ClassVar[str | None] = "chat"  # of the model that a request without a name means
 
     model: str | None = None
 
@@ -64,3 +67,8 @@ def each_prompt(prompts: Prompts, param: str) -> list[Any]:
     if prompts == []:
         raise ApiError(400, f"{param} is an empty list", param)
     return [prompts] if isinstance(prompts, str) or isinstance(prompts[0], int) else list(prompts)
+
+
+def check_length(texts: Sized, param: str) -> None:
+    if len(texts) > MAX_ITEMS:
+        raise ApiError(400, f"{param} has {len(texts)} items; the limit is {MAX_ITEMS}", param)

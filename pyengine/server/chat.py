@@ -8,7 +8,7 @@ from pydantic import Field
 import pyengine
 from pyengine.server import choices
 from pyengine.server.bodies import Many
-from pyengine.server.conversations import ConversationBody, with_media_named
+from pyengine.server.conversations import ConversationBody
 from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
 from pyengine.server.tools import Call, Toolbox
@@ -34,11 +34,11 @@ class ChatBody(ConversationBody, choices.ChoicesBody):
 
 
 async def answer(exchange: Exchange, body: ChatBody) -> None:
-    service = exchange.service
-    options = body.options(service.chat_defaults)
-    form = _ChatForm(exchange, body)
-    messages = list(map(_message, body.messages))
-    await choices.answer(exchange, body, form, [messages], options)
+    options = body.options(exchange.service.chat_defaults)
+    if any(message.get("audio") for message in body.messages):
+        raise ApiError(400, "messages: this server cannot read a message's audio", "messages")
+    await exchange.take_model(body)
+    await choices.answer(exchange, body, _ChatForm(exchange, body), [body.messages], options)
 
 
 class _ChatForm(choices.Form):
@@ -47,7 +47,7 @@ class _ChatForm(choices.Form):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, exchange: Exchange, body: ChatBody) -> None:
-        self.begin = exchange.service.model.chat_stream
+        self.begin = exchange.chat_stream
         self._exchange = exchange
         self._body = body
 
@@ -59,7 +59,7 @@ class _ChatForm(choices.Form):
         return {
             "message": message | self._calls(reply),
             "logprobs": _logprobs(reply.logprobs),
-            "finish_reason": self._finish_reason(reply),
+            **self._ending(reply),
         }
 
     async def pieces(self, index: int, stream: pyengine.Stream) -> AsyncIterator[Json]:
@@ -76,7 +76,7 @@ class _ChatForm(choices.Form):
             yield {"delta": {"tool_calls": [{"index": position, **call}]}}
         if calls:
             yield {"delta": calls}
-        yield {"delta": {}, "finish_reason": self._finish_reason(reply)}
+        yield {"delta": {}} | self._ending(reply)
 
     def _calls(self, reply: pyengine.Reply) -> Json:
         calls = [_call(self._body.toolbox.call(call)) for call in reply.tool_calls]
@@ -86,10 +86,13 @@ class _ChatForm(choices.Form):
             return {"function_call": calls[0]["function"]}
         return {"tool_calls": calls}
 
-    def _finish_reason(self, reply: pyengine.Reply) -> str:
+    def _ending(self, reply: pyengine.Reply) -> Json:
+        ending: Json = {"finish_reason": reply.finish_reason}
         if reply.finish_reason == "tool_calls" and self._body.uses_functions:
-            return "function_call"
-        return reply.finish_reason
+            ending["finish_reason"] = "function_call"
+        if reply.dropped_messages:
+            ending["dropped_messages"] = reply.dropped_messages
+        return ending
 
 
 def _call(call: Call) -> Json:
@@ -100,11 +103,3 @@ def _call(call: Call) -> Json:
 
 def _logprobs(logprobs: Sequence[pyengine.Logprob] | None) -> Json | None:
     return None if logprobs is None else {"content": logprobs, "refusal": None}
-
-
-def _message(given: Json) -> Json:
-    if given.get("audio"):
-        raise ApiError(400, "messages: this server cannot read a message's audio", "messages")
-    if given.get("role") == "tool":
-        return given | {"content": with_media_named(given.get("content"))}
-    return given

@@ -14,7 +14,6 @@ from pyengine.server.bodies import MAX_ITEMS, GenerationBody
 from pyengine.server.encoding import SpooledList
 from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
-from pyengine.server.service import Service
 
 # A request runs this many choices at a time, which leaves turns and memory for other requests.
 CHOICES_AT_ONCE = 8
@@ -54,21 +53,22 @@ async def answer(
     count = len(prompts) * body.n
     if count > MAX_ITEMS:
         raise ApiError(400, f"the request asks for {count} replies; the limit is {MAX_ITEMS}", "n")
-    at_once = min(count, _choices_at_once(exchange.service, options))
-    exchange.held.enter_context(exchange.service.places(at_once))
+    at_once = min(count, _choices_at_once(exchange, options))
+    exchange.held.enter_context(exchange.service.places(at_once - 1))  # the request has one
     choices = _Choices(exchange, body, form)
     for first in range(0, count, at_once):
         await choices.run(range(count)[first : first + at_once], prompts, options)
     await choices.end()
 
 
-def _choices_at_once(service: Service, options: Json) -> int:
-    most = min(CHOICES_AT_ONCE, service.settings.max_queue)
+def _choices_at_once(exchange: Exchange, options: Json) -> int:
+    settings = exchange.service.settings
+    most = min(CHOICES_AT_ONCE, settings.max_queue)
     if options.get("logprobs") is None:
         return most
     tokens = options.get("max_tokens")
     if tokens is None:
-        tokens = service.settings.max_reply_tokens or service.model.info.context_length
+        tokens = settings.max_reply_tokens or exchange.model.info.context_length
     logprobs: int = max(1, tokens) * (1 + options["logprobs"])
     return max(1, min(most, _LOGPROBS_AT_ONCE // logprobs))
 
@@ -86,7 +86,7 @@ class _Choices:
             "id": new_id(form.id_prefix),
             "object": form.chunk_object if body.stream else form.whole_object,
             "created": int(time.time()),
-            "model": exchange.service.name,
+            "model": exchange.served.name,
         }
 
     async def run(self, indices: range, prompts: Sequence[object], options: Json) -> None:

@@ -28,6 +28,7 @@ async def answer(exchange: Exchange, body: CompletionBody) -> None:
         # lm-eval drops the last logprob as the generated token's, so an end token must have one.
         options["ignore_eos"] = True
     prompts = each_prompt(body.prompt, "prompt")
+    await exchange.take_model(body)
     form = _TextForm(exchange, body, prompts, alternatives)
     await choices.answer(exchange, body, form, prompts, options)
 
@@ -46,7 +47,7 @@ class _TextForm(choices.Form):
         """`alternatives` is how many to list for each token of a prompt that is to be scored."""
         self.begin = self._begin
         self._exchange = exchange
-        self._model = exchange.service.model
+        self._model = exchange.model
         self._body = body
         self._prompts = prompts
         self._alternatives = alternatives

@@ -1,4 +1,4 @@
-"""What chat completions and responses share: thinking, tools, and the parts of a history."""
+"""What the bodies of all chats share: thinking and tools."""
 
 from functools import cached_property
 from typing import Literal
@@ -6,8 +6,6 @@ from typing import Literal
 from pyengine.server.bodies import GenerationBody, Many
 from pyengine.server.errors import Json
 from pyengine.server.tools import Toolbox
-
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "file", "input_file")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
 
@@ -42,22 +40,3 @@ class ConversationBody(GenerationBody):
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
         return variables
-
-
-def with_media_named(result: object) -> object:
-    """A tool's result, with a note in place of each picture, sound or file.
-
-    The user did not choose to send those, and cannot take them out of an agent's history, so a
-    refusal would end the conversation for good.
-    """
-    if not isinstance(result, list):
-        return result
-    return [
-        {
-            "type": "text",
-            "text": f"[The tool gave a part of type {part['type']}; you cannot read it.]",
-        }
-        if isinstance(part, dict) and part.get("type") in _MEDIA_PARTS
-        else part
-        for part in result
-    ]

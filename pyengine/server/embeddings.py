@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pyengine.server.bodies import MAX_ITEMS, Body, Prompts, each_prompt
+from pyengine.server.bodies import Body, Prompts, check_length, each_prompt
 from pyengine.server.encoding import SpooledList
 from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
@@ -19,6 +19,8 @@ _NO_TOKEN_IDS = (
 
 
 class EmbeddingBody(Body):
+    kind = "embedder"
+
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
@@ -27,24 +29,21 @@ class EmbeddingBody(Body):
 
 
 async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
-    service = exchange.service
     inputs = each_prompt(body.input, "input")
-    if len(inputs) > MAX_ITEMS:
-        raise ApiError(400, f"there are {len(inputs)} inputs; the limit is {MAX_ITEMS}", "input")
-    if not isinstance(inputs[0], str) and not service.settings.embed_token_ids:
+    check_length(inputs, "input")
+    if not isinstance(inputs[0], str) and not exchange.service.settings.embed_token_ids:
         raise ApiError(400, _NO_TOKEN_IDS, "input")
     for index, text in enumerate(inputs):
         if not text:
             raise ApiError(400, f"input.{index} is empty, so there is nothing to embed", "input")
-    exchange.held.enter_context(service.places(1))
-    job = service.model.embed_job(inputs, pooling=body.pooling, dimensions=body.dimensions)
+    await exchange.take_model(body)
+    job = exchange.model.embed_job(inputs, pooling=body.pooling, dimensions=body.dimensions)
     vectors = await job
     data = exchange.held.enter_context(SpooledList())
     await data.extend(_items(vectors, body.encoding_format))
     usage = {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
-    await exchange.send_list(
-        {"object": "list", "model": service.name, "usage": usage}, "data", data
-    )
+    head = {"object": "list", "model": exchange.served.name, "usage": usage}
+    await exchange.send_list(head, "data", data)
 
 
 def _items(vectors: Iterable[Any], encoding: str) -> Iterator[Json]:

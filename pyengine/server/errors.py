@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape or Ollama's."""
 
 import logging
 import re
@@ -38,8 +38,13 @@ class ApiError(Exception):
             "code": self.code,
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse({"error": self.details()}, self.status, self.headers)
+    def response(self, path: str) -> JSONResponse:
+        error = self.message if is_ollamas(path) else self.details()
+        return JSONResponse({"error": error}, self.status, self.headers)
+
+
+def is_ollamas(path: str) -> bool:
+    return path.startswith("/api/")
 
 
 def as_api_error(error: Exception) -> ApiError:

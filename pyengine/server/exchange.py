@@ -17,9 +17,11 @@ from starlette.types import Receive, Scope, Send
 import pyengine
 from pyengine.server.bodies import Body
 from pyengine.server.encoding import SpooledList, encoded
-from pyengine.server.errors import ApiError, Json
+from pyengine.server.errors import ApiError, Json, as_api_error, is_ollamas
 from pyengine.server.fields import cache_labels
-from pyengine.server.service import Service
+from pyengine.server.pictures import screened
+from pyengine.server.served import Served
+from pyengine.server.service import Service, check_file
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,9 @@ T = TypeVar("T")
 CLIENT_LEFT = 499
 # Sending an event takes a core from the model's threads, which all wait for the one that lost it.
 EVENT_SECONDS = 0.04
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
+_EVENTS = b"text/event-stream; charset=utf-8"
+_LINES = b"application/x-ndjson"
+_STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
@@ -42,6 +45,9 @@ _JSON_OBJECT = TypeAdapter(Json)
 class Exchange:
     """What an endpoint works with. All that it starts is stopped when the request ends."""
 
+    served: Served  # these two are set by `take_model`
+    model: pyengine.Model
+
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self.service = service
         self.held = ExitStack()
@@ -49,6 +55,7 @@ class Exchange:
         self.given: Json = {}  # the body, as the client wrote it
         self.last_event: Callable[[ApiError], Awaitable[None]] | None = None  # of a failed stream
         self._request = request
+        self._path: str = request.scope["path"]
         self._send = send
         self._started = False
         self._streaming = False
@@ -57,19 +64,27 @@ class Exchange:
         self.held.callback(self._cancel_tasks)
 
     async def read(self) -> None:
-        limit = self.service.settings.max_body_bytes
+        limit = self.service.max_body_bytes
         too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes")
         if int(self._request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
-        with self.service.upload() as count_bytes:
-            async for chunk in self._request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-                count_bytes(len(body))
+        count_bytes = self.held.enter_context(self.service.upload())
+        async for chunk in self._request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+            count_bytes(len(body))
         self._request.state.connection.on_request_complete()
         self.given = _JSON_OBJECT.validate_json(body.removeprefix(BOM_UTF8))
+
+    async def take_model(self, body: Body, keep_seconds: float | None = None) -> None:
+        """Take a place in the queue and the body's model, which may first have to be loaded."""
+        registry = self.service.registry
+        self.served = registry.find(body.model, body.kind)
+        self.held.enter_context(self.service.places(1))
+        self.model = await self.held.enter_context(registry.turn(self.served, keep_seconds))
+        check_file(self.model)
 
     def spawn(self, work: Awaitable[T]) -> asyncio.Future[T]:
         task = asyncio.ensure_future(work)
@@ -93,6 +108,10 @@ class Exchange:
             asked = options.get("max_tokens")
             options["max_tokens"] = most if asked is None else min(asked, most)
         return await asyncio.to_thread(begin, prompt, **options)
+
+    def chat_stream(self, messages: list[Json], **options: Any) -> pyengine.Stream:
+        """The one way from a request's messages to a model, for `start` to call."""
+        return self.model.chat_stream(screened(messages, self.served.sees), **options)
 
     async def deltas(self, stream: pyengine.Stream) -> AsyncIterator[pyengine.Delta]:
         """A fast reply's deltas, merged into fewer. Neither its start nor its end is held up."""
@@ -121,6 +140,9 @@ class Exchange:
         data = encoded(content, ensure_ascii=True)
         await self._stream(b"%sdata: %s\n\n" % (label.encode(), data))
 
+    async def send_line(self, content: Json) -> None:
+        await self._stream(encoded(content, ensure_ascii=True) + b"\n")
+
     async def send_named_event(self, name: str, fields: Json) -> None:
         content = fields | {"type": name, "sequence_number": next(self._numbers)}
         await self.send_event(content, f"event: {name}\n")
@@ -130,15 +152,26 @@ class Exchange:
         await self._stream(f"data: {marker}\n\n".encode() if marker else b"", more=False)
 
     async def fail(self, error: ApiError) -> None:
-        if self._streaming:
+        if self._streaming and is_ollamas(self._path):
+            await self.send_line({"error": error.message})
+            await self.end_events()
+        elif self._streaming:
             # The event's schema has the details at its top, but clients raise only on "error".
             await self.send_named_event("error", error.details() | {"error": error.details()})
             if self.last_event:
                 await self.last_event(error)
             await self.end_events()
         elif not self._started:
-            await error.response()(self._request.scope, self._request.receive, self._send)
+            await error.response(self._path)(self._request.scope, self._request.receive, self._send)
         self.status = error.status
+
+    def explain(self, error: Exception) -> ApiError:
+        if isinstance(error, pyengine.ModelFileError):
+            try:
+                check_file(self.served.model)
+            except ApiError as changed:
+                return changed
+        return as_api_error(error)
 
     def _cache_scope(self) -> str:
         headers = [self._request.headers.get(name) for name in _CALLER_HEADERS]
@@ -171,7 +204,8 @@ class Exchange:
     async def _stream(self, events: bytes, more: bool = True) -> None:
         if not self._streaming:
             self._streaming = True
-            await self._start(_EVENT_HEADERS)
+            content_type = _LINES if is_ollamas(self._path) else _EVENTS
+            await self._start([(b"content-type", content_type), *_STREAM_HEADERS])
         await self._write(events, more)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
@@ -195,10 +229,7 @@ class Endpoint(Generic[B]):
         try:
             with exchange.held:
                 await exchange.read()
-                self.service.check_model()
                 body = self.shape.read(exchange.given)
-                if body.model is not None:
-                    self.service.card(body.model)
                 await exchange.unless_client_leaves(self.answer(exchange, body))
         except ClientDisconnect:
             pass
@@ -206,6 +237,6 @@ class Endpoint(Generic[B]):
             with suppress(asyncio.CancelledError):  # once more, if the client reads nothing
                 await exchange.fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
-            await exchange.fail(self.service.as_api_error(error))
+            await exchange.fail(exchange.explain(error))
         self.service.metrics.count_request(scope["path"], exchange.status)
         log.info("POST %s %d", scope["path"], exchange.status)

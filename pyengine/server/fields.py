@@ -120,6 +120,14 @@ def _output_format(form: Json) -> Json:
     raise ValueError("the type must be 'text', 'json_object', or 'json_schema' with a schema")
 
 
+def _ollama_format(form: Json | str) -> Json:
+    if form == "json":
+        return {"schema": {"type": "object"}}
+    if form and isinstance(form, str):
+        raise ValueError("must be 'json' or a JSON schema")
+    return {"schema": form} if form else {}
+
+
 def _json_schema(schema: Json | str) -> Json:
     return {"schema": json.loads(schema) if isinstance(schema, str) else schema}
 
@@ -150,6 +158,11 @@ def _truncation(strategy: str) -> Json:
 
 _NOTHING_IS_STORED = "nothing is stored here; send the whole conversation each time"
 _TEXT_ONLY = "this server writes only text"
+_OLLAMA_RUNNER = (
+    "num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "draft_num_predict",
+    "numa", "low_vram", "f16_kv", "use_mmap", "use_mlock", "logits_all", "vocab_only",
+    "embedding_only", "shift",
+)  # fmt: skip
 _NO_BEAMS = "replies are sampled, not searched for; n gives several"
 
 # A field that an endpoint declares, such as `messages` or a completion's `echo`, is read there. A
@@ -161,7 +174,7 @@ FIELDS: dict[str, Rule] = {
     "max_output_tokens": Rule(_max_tokens, (int,)),
     "max_new_tokens": Rule(_max_tokens, (int,)),
     "n_predict": Rule(_max_tokens, (int,)),
-    "num_predict": Rule(_max_tokens, (int,)),
+    "num_predict": Rule(lambda count: _max_tokens(-1 if count == -2 else count), (int,)),
     "prompt_cache_options.prewarm": Rule(lambda on: {"max_tokens": 0} if on else {}, (bool,)),
     "seed": Rule(lambda seed: {"seed": None if seed == -1 else seed}),
     "top_k": Rule(lambda count: {"top_k": 0 if count == -1 else count}),
@@ -176,6 +189,7 @@ FIELDS: dict[str, Rule] = {
     "response_format": Rule(_output_format, (dict,)),
     "text.format": Rule(_output_format, (dict,)),
     "json_schema": Rule(_json_schema, (dict, str)),
+    "format": Rule(_ollama_format, (dict, str)),
     "guided_json": Rule(_json_schema, (dict, str)),
     "structured_outputs.json": Rule(_json_schema, (dict, str)),
     "structured_outputs.json_object": Rule(lambda on: {"schema": {"type": "object"}} if on else {}),
@@ -238,7 +252,7 @@ FIELDS: dict[str, Rule] = {
     "prompt_cache_options.ttl": hint(str),
     "guided_decoding_backend": hint(str),
     "keep_alive": hint(str, *_NUMBER),
-    "num_ctx": hint(int),
+    **dict.fromkeys(_OLLAMA_RUNNER, hint(int, bool)),
     "id_slot": hint(int),
     "n_keep": hint(int),
     "n_cache_reuse": hint(int),
@@ -248,6 +262,7 @@ FIELDS: dict[str, Rule] = {
     "context_management": hint(list, dict),
     "max_tool_calls": hint(int),  # it counts only the calls of built-in tools
     "image": hint(dict),
+    "penalize_newline": hint(bool),  # Ollama still documents it, and has stopped reading it
     "samplers": hint(list, str),
     "min_keep": hint(int),
     "dynatemp_exponent": hint(*_NUMBER),
@@ -269,6 +284,7 @@ FIELDS: dict[str, Rule] = {
     "web_search_options": refused("this server cannot search the web; offer a function that does"),
     "documents": refused("put the documents in a message, or in chat_template_kwargs", []),
     "chat_template": refused("start the server with --chat-template", ""),
+    "template": refused("start the server with --chat-template, or send a raw prompt", ""),
     "lora": refused("start the server with --lora", []),
     "suffix": refused("put the model's own fill-in-the-middle tokens in the prompt", ""),
     "n": refused("this endpoint gives one answer", 1),

@@ -24,7 +24,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] != "lifespan" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)

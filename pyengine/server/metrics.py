@@ -8,6 +8,7 @@ import pyengine
 _FAMILIES = {
     "requests_total": ("counter", "POST requests; status 499 is a client that left."),
     "queue_size": ("gauge", "Replies and embedding requests under way or waiting."),
+    "model_loads_total": ("counter", "Times that a model was loaded for a request."),
     "prompt_tokens_total": ("counter", "Tokens in the prompts of finished replies."),
     "cached_tokens_total": ("counter", "Prompt tokens that came from the cache."),
     "completion_tokens_total": ("counter", "Tokens in finished replies."),
@@ -31,8 +32,8 @@ class Metrics:
         self._samples["first_token_seconds_sum"] += reply.timings.first_token_seconds
         self._samples["first_token_seconds_count"] += 1
 
-    def lines(self, queue_size: int) -> Iterator[str]:
-        samples = self._samples | {"queue_size": queue_size}
+    def lines(self, queue_size: int, loads: int) -> Iterator[str]:
+        samples = self._samples | {"queue_size": queue_size, "model_loads_total": loads}
         for family, (kind, summary) in _FAMILIES.items():
             yield f"# HELP pyengine_{family} {summary}\n# TYPE pyengine_{family} {kind}\n"
             for name, value in samples.items():

@@ -1,14 +1,16 @@
 """The body of a request to /v1/responses, restated as chat messages."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from pyengine.server.bodies import Many, Shape
-from pyengine.server.conversations import ConversationBody, with_media_named
-from pyengine.server.errors import Json
+from pyengine.server.conversations import ConversationBody
+from pyengine.server.errors import ApiError, Json
+from pyengine.server.pictures import with_media_named
 from pyengine.server.tools import Call, Toolbox
 
 _ITEM_LABELS = ("type", "id", "call_id", "status")
@@ -19,10 +21,19 @@ class TextPart(Shape):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class ImagePart(Shape):
+    type: Literal["input_image"]
+    image_url: str | Json | None = None
+    detail: str = "auto"
+
+
+Content = str | Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+
 class Message(Shape):
     type: Literal["message"]
     role: str
-    content: str | Many[TextPart] = ""
+    content: Content = ""
 
 
 class Reasoning(Shape):
@@ -44,7 +55,7 @@ class ToolCall(Shape):
 class ToolOutput(Shape):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Annotated[str | Many[TextPart], BeforeValidator(with_media_named)] = ""
+    output: Annotated[Content, BeforeValidator(with_media_named)] = ""
 
 
 class AdditionalTools(Shape):
@@ -118,7 +129,8 @@ def _add(messages: list[Json], item: Item) -> None:
             texts = [messages[-1]["content"], _text(item.content)]
             messages[-1]["content"] = "\n\n".join(filter(None, texts))
         case Message():
-            messages.append({"role": item.role, "content": _text(item.content)})
+            content = _content(item.content) if item.role == "user" else _text(item.content)
+            messages.append({"role": item.role, "content": content})
         case ToolCall():
             if not _ends_with_assistant(messages):
                 messages.append({"role": "assistant", "content": ""})
@@ -126,7 +138,7 @@ def _add(messages: list[Json], item: Item) -> None:
             call = Call(item.call_id, item.name, item.arguments, item.namespace, custom)
             messages[-1].setdefault("tool_calls", []).append(call.for_history())
         case ToolOutput():
-            content = _text(item.output)
+            content = _content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
 
 
@@ -134,5 +146,19 @@ def _ends_with_assistant(messages: list[Json]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
-def _text(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _content(content: str | Sequence[TextPart | ImagePart]) -> str | list[Json]:
+    if isinstance(content, str) or all(isinstance(part, TextPart) for part in content):
+        return _text(content)
+    return [
+        part.model_dump() | ({"type": "text"} if isinstance(part, TextPart) else {})
+        for part in content
+    ]
+
+
+def _text(content: str | Sequence[TextPart | ImagePart]) -> str:
+    if isinstance(content, str):
+        return content
+    texts = [part.text for part in content if isinstance(part, TextPart)]
+    if len(texts) < len(content):
+        raise ApiError(400, "input: only a user or a tool can send an input_image", "input")
+    return "".join(texts)

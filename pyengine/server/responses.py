@@ -16,13 +16,12 @@ _REPEATED = (
 
 
 async def answer(exchange: Exchange, body: ResponseBody) -> None:
-    service = exchange.service
-    options = body.options(service.chat_defaults)
-    exchange.held.enter_context(service.places(1))
-    stream = await exchange.start(service.model.chat_stream, body.messages(), options)
+    options = body.options(exchange.service.chat_defaults)
+    await exchange.take_model(body)
+    stream = await exchange.start(exchange.chat_stream, body.messages(), options)
     exchange.held.enter_context(stream)
     output = _Output(exchange, body.stream)
-    response = _new_response(service.name, exchange.given, options)
+    response = _new_response(exchange.served.name, exchange.given, options)
 
     async def announce_failure(error: ApiError) -> None:
         """Codex passes over the event "error", and reports only this one."""

@@ -13,8 +13,8 @@ _ORIGIN = re.compile(r"null|[a-z][a-z\d+.-]*://[^/*\s]*")
 
 LIMITS = {
     "max_queue": "most replies under way or waiting",
-    "max_body_bytes": "the largest request",
-    "max_reply_tokens": "most tokens in a reply, whatever a request asks for",
+    "max_body_bytes": "the largest request (default: 4 MiB, or 32 if a model reads pictures)",
+    "max_reply_tokens": "most tokens in a reply, whatever a request asks for (default: no limit)",
     "client_timeout": "seconds in which a client must send its request, or read some of the answer",
     "drain_seconds": "how long replies may go on after SIGTERM",
 }
@@ -24,13 +24,12 @@ LIMITS = {
 class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
-    name: str | None = None
     api_key: str | None = field(default=None, repr=False)
     allow_anyone_without_key: bool = False
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     max_queue: int = 64
-    max_body_bytes: int = 4 * 2**20
+    max_body_bytes: int | None = None
     max_reply_tokens: int | None = None
     client_timeout: int = 20  # seconds
     drain_seconds: int = 30

@@ -53,7 +53,7 @@ def offline():
         return getaddrinfo(host, *arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("OPENAI_")]:
+        for name in [name for name in os.environ if name.startswith(("OPENAI_", "OLLAMA_"))]:
             patch.delenv(name)
         for name, value in OFFLINE.items():
             patch.setenv(name, value)
@@ -71,7 +71,8 @@ def base_url(model, monkeypatch):
     chat_stream = model.chat_stream
 
     def steered(messages, **options):
-        has_result = "Sun over" in model.detokenize(model.render(messages, **options))
+        prompt = model.render(messages, **options | {"overflow": "error"})
+        has_result = "Sun over" in model.detokenize(prompt)
         if options.get("tools") and not has_result:
             options |= {"tool_choice": "required", "parallel_tool_calls": False}
         elif options.get("schema") is None:
@@ -179,3 +180,67 @@ def test_litellm(base_url, name):
     output = weather(**json.loads(call.function.arguments))
     result = {"role": "tool", "tool_call_id": call.id, "content": output}
     assert ask([*messages, asking, result], tools=tools).content == ANSWER
+
+
+def test_ollama(base_url, model):
+    import ollama
+
+    client = ollama.Client(host=base_url.removesuffix("/v1"))
+    [listed] = client.list().models
+    name = listed.model
+    assert client.show(name).modelinfo["llama.context_length"] == model.info.context_length
+    assert [running.model for running in client.ps().models] == [name]
+    messages = [{"role": "user", "content": QUESTION}]
+    assert client.chat(name, messages).message.content == ANSWER
+    *pieces, last = client.chat(name, messages, stream=True, think=False, keep_alive="10m")
+    assert "".join(piece.message.content for piece in pieces) == ANSWER
+    assert (last.done, last.done_reason) == (True, "stop")
+    typed = client.chat(name, messages, format=Verdict.model_json_schema())
+    Verdict.model_validate_json(typed.message.content)
+    first = client.generate(name, QUESTION)
+    second = client.generate(name, QUESTION, context=first.context)
+    assert second.response == ANSWER and second.prompt_eval_count > first.prompt_eval_count
+    assert client.embed(name, ["a", "b"]).embeddings == model.embed(["a", "b"]).tolist()
+    assert client.embeddings(name, "a").embedding == model.embed("a").tolist()
+    with pytest.raises(ollama.ResponseError, match="not offered"):
+        client.pull(name)
+
+
+def test_ollamas_tool_loop(base_url):
+    import ollama
+
+    def forecast(day: int | bool) -> str:
+        """Tell the weather of a day."""
+
+    async def converse():
+        client = ollama.AsyncClient(host=base_url.removesuffix("/v1"))
+        messages = [{"role": "user", "content": QUESTION}]
+        stream = await client.chat("tiny", messages, tools=[forecast], stream=True)
+        [message] = [piece.message async for piece in stream if piece.message.tool_calls]
+        [call] = message.tool_calls
+        assert isinstance(call.function.arguments["day"], int)
+        result = {"role": "tool", "tool_name": call.function.name, "content": "Sun over Oslo"}
+        return await client.chat("tiny", [*messages, message, result], tools=[forecast])
+
+    assert asyncio.run(converse()).message.content == ANSWER
+
+
+def test_langchain_ollama(base_url, model):
+    from langchain_core.tools import tool
+    from langchain_ollama import ChatOllama, OllamaEmbeddings, OllamaLLM
+
+    settings = {
+        "model": model.info.name,
+        "base_url": base_url.removesuffix("/v1"),
+        "validate_model_on_init": True,
+    }
+    chat = ChatOllama(**settings)
+    assert chat.invoke(QUESTION).text == ANSWER
+    assert "".join(chunk.text for chunk in chat.stream(QUESTION)) == ANSWER
+    assert OllamaLLM(**settings).invoke(QUESTION) == ANSWER
+    assert isinstance(chat.with_structured_output(Verdict).invoke(QUESTION), Verdict)
+    agent = chat.bind_tools([weather])
+    asked = agent.invoke(QUESTION)
+    result = tool(weather).invoke(asked.tool_calls[0])
+    assert agent.invoke([QUESTION, asked, result]).text == ANSWER
+    assert OllamaEmbeddings(**settings).embed_documents(["a"]) == model.embed(["a"]).tolist()

@@ -53,13 +53,18 @@ def is_idle():
 
 
 @contextmanager
-def serving(model, **settings):
-    """The URL of a real server on loopback, which runs in a thread."""
+def serving(models, name=None, **settings):
+    """The URL of a real server of a model or a registry, on loopback and in a thread."""
     from pyengine.server.app import create_server, listen
+    from pyengine.server.registry import Registry
+    from pyengine.server.served import Served
     from pyengine.server.settings import Settings
 
     settings = Settings(port=0, drain_seconds=1, **settings)
-    server = create_server(model, settings)
+    if not isinstance(models, Registry):
+        served = Served(name or models.info.name, models.info, model=models)
+        models = Registry([served], any_name=name is None)
+    server = create_server(models, settings)
     with listen(settings) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

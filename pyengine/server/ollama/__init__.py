@@ -1,0 +1,1 @@
+"""Ollama's API, as a translation into the calls that OpenAI's makes."""
