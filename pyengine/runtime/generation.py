@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from pyengine.runtime.speculation import Speculator
     from pyengine.runtime.state import State
     from pyengine.runtime.transcript import Transcript
-    from pyengine.sampling import Constraint, Options, Sampler
-    from pyengine.sampling.trials import Choice
+    from pyengine.sampling import Options, Sampler
+    from pyengine.sampling.constraint import Constraint
+    from pyengine.sampling.logprobs import Choice
 
 
 class Generation(Request):

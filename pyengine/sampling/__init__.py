@@ -1,12 +1,12 @@
 """From logits to a token: the options, the sampler, and grammars that constrain it."""
 
-from pyengine.sampling.constraint import Constraint, Grammars
 from pyengine.sampling.defaults import (
     GGUF_KEYS,
     SUPPRESSED_KEY,
     recommended_options,
     suppressed_tokens,
 )
+from pyengine.sampling.grammars import Grammars
 from pyengine.sampling.logprobs import Logprob, token_logprob
 from pyengine.sampling.options import (
     OPTIONS,
@@ -22,7 +22,6 @@ __all__ = [
     "GGUF_KEYS",
     "OPTIONS",
     "SUPPRESSED_KEY",
-    "Constraint",
     "Grammar",
     "Grammars",
     "Logprob",

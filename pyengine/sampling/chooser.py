@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from pyengine.native.graph import Floats
-from pyengine.sampling.constraint import Constraint, Mask
-from pyengine.sampling.logprobs import Logprob
+from pyengine.sampling.logprobs import Choice, Logprob
 from pyengine.sampling.sampler import Sampler
-from pyengine.sampling.trials import Choice, NextCall, Start, Trial, ValueSearch, is_narrow
-from pyengine.sampling.values import Place
+
+if TYPE_CHECKING:
+    from pyengine.sampling.constraint import Constraint, Mask
+    from pyengine.sampling.trials import Trial
 
 
 class Chooser:
@@ -83,14 +85,10 @@ class Chooser:
         self._constraint = self._trial = None
 
     def _new_trial(self, constraint: Constraint, mask: Mask) -> Trial | None:
-        if mask.allowed == 1 or not is_narrow(mask):
-            return None
+        from pyengine.sampling.trials import Start, trial_for
+
         room = self._most - len(self.reply)
-        start = Start(self.reply, room, constraint, self._sampler, self._describe)
-        between_calls = constraint.grammar.call_opener and constraint.place is Place.BETWEEN
-        if between_calls and constraint.may_end and constraint.end_tokens:
-            return NextCall(start)
-        return ValueSearch(start)
+        return trial_for(Start(self.reply, room, constraint, self._sampler, self._describe), mask)
 
     def _describe(self, token: int, logits: Floats) -> Choice:
         return Choice(token, self._logprob(logits, token) if self._logprob else None)

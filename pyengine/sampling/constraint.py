@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import math
-import threading
 from copy import copy
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from pyengine.errors import Error
 from pyengine.native.graph import Floats
 from pyengine.sampling.continuation import encode_continuation
+from pyengine.sampling.lark import refusal
 from pyengine.sampling.logprobs import likeliest
+from pyengine.sampling.reply_grammar import ReplyGrammar
 from pyengine.sampling.values import Endings, Place, read
-from pyengine.text.prompt import Reasoning
 from pyengine.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from pyengine.sampling.reply_grammar import ReplyGrammar
-    from pyengine.text.tools import ToolUse
 
 # What to add to eight logits, for each byte of llguidance's bit mask.
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _PENALTIES = np.where(_BITS, np.float32(0), np.float32(-np.inf))
 _WISHES = 8  # how many of the model's likeliest tokens are asked whether they end a value
+# The defaults are too low for a password's pattern: four look-aheads and a length.
+_LIMITS = LLParserLimits(
+    verbose_errors=False, step_lexer_fuel=2_000_000, initial_lexer_fuel=5_000_000
+)
 
 
 class Mask(NamedTuple):
@@ -38,12 +37,14 @@ class Mask(NamedTuple):
 class Constraint:
     """The state of one reply within its grammar."""
 
-    def __init__(self, grammar: ReplyGrammar, matcher: LLMatcher, index: _Index) -> None:
+    def __init__(self, grammar: ReplyGrammar, index: TokenIndex) -> None:
         self.grammar = grammar
         self.end_tokens = index.end_tokens
         self.place = Place.WHOLE if grammar.one_value else Place.BETWEEN
-        self._matcher = matcher
         self._index = index
+        self._matcher = LLMatcher(index.trie, grammar.text, log_level=0, limits=_LIMITS)
+        if self._matcher.is_error():
+            raise refusal(self._matcher.get_error())
 
     def mask(self) -> Floats:
         """What to add to the logits: 0 where a token may come next, and -inf elsewhere."""
@@ -115,49 +116,13 @@ def _credit(biases: Floats, logits: Floats, logit: float, candidates: NDArray[np
         biases[candidates[best]] += np.logaddexp(scores[best], logit) - scores[best]
 
 
-class Grammars:
-    """Makes the constraints of one model. It costs nothing until the first is asked for."""
-
-    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
-        self._tokenizer = tokenizer
-        self._size = vocabulary_size
-        self._index: _Index | None = None
-        self._indexing = threading.Lock()
-
-    def constraint(
-        self, schema: Any, tools: ToolUse | None = None, reasoning: Reasoning | None = None
-    ) -> Constraint | None:
-        """None if the reply is free. Raises ValueError for what cannot be enforced."""
-        tools = tools if tools and tools.tools else None
-        if schema is None and tools is None:
-            return None
-        from llguidance import LLMatcher, LLParserLimits
-
-        from pyengine.sampling.lark import refusal
-        from pyengine.sampling.reply_grammar import compile_reply
-
-        grammar = compile_reply(self._tokenizer, schema, tools, reasoning)
-        with self._indexing:  # it is large, so threads must not each build one
-            index = self._index = self._index or _Index(self._tokenizer, self._size)
-        # The defaults are too low for a password's pattern: four look-aheads and a length.
-        limits = LLParserLimits(
-            verbose_errors=False, step_lexer_fuel=2_000_000, initial_lexer_fuel=5_000_000
-        )
-        matcher = LLMatcher(index.trie, grammar.text, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise refusal(matcher.get_error())
-        return Constraint(grammar, matcher, index)
-
-
-class _Index:
+class TokenIndex:
     """What is worked out once from a vocabulary.
 
     Models have any number of end tokens, so llguidance gets one of its own, after the last.
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        from llguidance import LLTokenizer, TokenizerWrapper
-
         known = range(min(size, tokenizer.size))
         self.spellings = [tokenizer.token_bytes(token) for token in known]
         self.spellings += [b"<|padding|>"] * (size + 1 - len(known))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,11 @@ class Logprob:
     @property
     def text(self) -> str:
         return self.utf8.decode(errors="replace")
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: Logprob | None  # if the caller asked for them
 
 
 def likeliest(logits: Floats, count: int) -> NDArray[np.int32]:

@@ -18,8 +18,9 @@ import numpy as np
 
 from pyengine.native.graph import Floats
 from pyengine.sampling.constraint import Constraint, Mask
-from pyengine.sampling.logprobs import Logprob, likeliest, log_total
+from pyengine.sampling.logprobs import Choice, likeliest, log_total
 from pyengine.sampling.sampler import Sampler
+from pyengine.sampling.values import Place
 
 MOST_HELD = 24  # tokens of one value; a longer one is tried in parts
 MOST_STEPS = 48  # of one search, after which it only finishes the value under way
@@ -28,11 +29,6 @@ _BRANCHES = 32
 _HALF = math.log(0.5)
 _DETOUR = 3.0  # in nats: how far a value may fall behind the best start before it is set aside
 _SAMPLED_WITHIN = 3.0  # in nats at temperature 1: rarer values than this are not looked for
-
-
-class Choice(NamedTuple):
-    token: int
-    logprob: Logprob | None  # if the caller asked for them
 
 
 class Start(NamedTuple):
@@ -45,7 +41,18 @@ class Start(NamedTuple):
     describe: Callable[[int, Floats], Choice]  # a token, chosen from these logits
 
 
-def is_narrow(mask: Mask) -> bool:
+def trial_for(start: Start, mask: Mask) -> Trial | None:
+    """None where the next token can simply be sampled."""
+    if mask.allowed == 1 or not _is_narrow(mask):
+        return None
+    constraint = start.constraint
+    between_calls = constraint.grammar.call_opener and constraint.place is Place.BETWEEN
+    if between_calls and constraint.may_end and constraint.end_tokens:
+        return NextCall(start)
+    return ValueSearch(start)
+
+
+def _is_narrow(mask: Mask) -> bool:
     """Whether few tokens are allowed, as in a date or a choice, and not most words, as in text."""
     return mask.allowed <= max(64, len(mask.biases) // 32)
 
@@ -130,7 +137,7 @@ class ValueSearch(Trial):
 
     def _is_whole(self, token: int, length: int, mask: Mask) -> bool:
         """Free text ends a value too: the likeliest of all texts would be the shortest."""
-        return self.constraint.ends_value(token) or length == self._longest or not is_narrow(mask)
+        return self.constraint.ends_value(token) or length == self._longest or not _is_narrow(mask)
 
     def _set_aside(self, values: list[_Value]) -> None:
         for value in values:

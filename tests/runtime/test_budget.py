@@ -103,11 +103,11 @@ def test_a_chat_is_trimmed_to_the_room_that_a_schema_has_left(large_cache):
 
 
 def test_threads_that_bring_the_first_schema_at_once_share_one_index(large_cache, monkeypatch):
-    import llguidance
+    from pyengine.sampling import constraint
 
     built = []
-    build = llguidance.LLTokenizer
-    monkeypatch.setattr(llguidance, "LLTokenizer", lambda *a: built.append(a) or build(*a))
+    build = constraint.LLTokenizer
+    monkeypatch.setattr(constraint, "LLTokenizer", lambda *a: built.append(a) or build(*a))
     with at_its_limit(large_cache) as model, ThreadPoolExecutor(8) as threads:
         before = pool_of(model).limit
         replies = threads.map(lambda _: model.generate("a", schema=["yes"]), range(8))

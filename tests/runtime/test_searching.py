@@ -74,7 +74,8 @@ def test_the_next_turn_resumes_from_the_value_that_won(each_kind):
 
 def test_forced_tokens_are_fed_together(each_kind, monkeypatch):
     keys = {
-        "a long opening key": {"type": "string", "maxLength": 1},
+        # Too many characters to be searched, and none of several bytes, whose ends would be.
+        "a long opening key": {"type": "string", "pattern": "^[#-Z^-~]$"},
         "and a long ending": {"const": "here"},
     }
     schema = {"type": "object", "properties": keys, "required": list(keys)}
