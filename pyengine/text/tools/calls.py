@@ -1,5 +1,6 @@
 """Taking tool calls out of a reply's text, as it streams."""
 
+import json
 from collections.abc import Sequence
 
 from pyengine.text.streaming import StopStrings
@@ -10,9 +11,10 @@ from pyengine.text.tools.syntaxes import Syntax
 class CallParser:
     """Passes text on until a call starts, and holds the rest. `finish` fills `calls`."""
 
-    def __init__(self, syntax: Syntax, tools: Sequence[Tool]) -> None:
+    def __init__(self, syntax: Syntax, tools: Sequence[Tool], *, keeps_repeats: bool) -> None:
         self.calls: list[ToolCall] = []
         self._syntax = syntax
+        self._keeps_repeats = keeps_repeats
         self._tools = {tool.name: tool for tool in tools}
         self._trigger = StopStrings(syntax.trigger)
         self._at_start = True
@@ -42,5 +44,11 @@ class CallParser:
         if held:
             from pyengine.text.tools.call_reader import CallReader
 
-            self.calls = CallReader(held, self._syntax, self._tools).calls()
+            calls = CallReader(held, self._syntax, self._tools).calls()
+            self.calls = calls if self._keeps_repeats else _distinct(calls)
         return "" if self.calls else self._space + self._trigger.finish() + held
+
+
+def _distinct(calls: list[ToolCall]) -> list[ToolCall]:
+    by_content = {(call.name, json.dumps(call.arguments, sort_keys=True)): call for call in calls}
+    return list(by_content.values())

@@ -49,7 +49,9 @@ class ToolUse:
         return self.syntax.markers if self.callable else ()
 
     def parser(self) -> CallParser:
-        return CallParser(self.syntax, self.callable)
+        """A model that was not trained on tools repeats calls, and a payment cannot be undone."""
+        knows_tools = bool(self.tools) and support_of(self._template).definitions
+        return CallParser(self.syntax, self.callable, keeps_repeats=knows_tools)
 
     def render(
         self,

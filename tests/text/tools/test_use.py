@@ -371,3 +371,11 @@ def test_a_choice_that_is_spelled_like_null_stays_a_string(text, value, use):
     parser.push("</tool_call>")
     parser.finish()
     assert parser.calls[0].arguments == {"p": value}
+
+
+@pytest.mark.parametrize(("family", "count"), [("generic", 2), ("hermes", 3)])
+def test_only_the_generic_form_drops_a_repeated_call(family, count, use):
+    tools = use(family)
+    calls = [("book", ARGUMENTS), ("book_nothing", {}), ("book", dict(reversed(ARGUMENTS.items())))]
+    text = as_written(tools, *(ToolCall(f"call_{i}", *call) for i, call in enumerate(calls)))
+    assert parse(tools, [text]) == ("", calls[:count])
