@@ -254,6 +254,7 @@ class Model:
             chat_template=self._chat_template,
             threads=self.info.threads,
             progress=progress,
+            tower=blueprint.tower,
         )
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ ORDER = [
     {"runtime"},
     {"library"},
     {"conversion"},
+    {"vision"},
     {"architectures", "sampling"},
     {"text"},
     {"schemas"},

@@ -8,6 +8,7 @@ from pyengine.architectures.layers.norms import Norm, rms_norm
 from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import MAX_POSITIONS, Settings
 from pyengine.architectures.translation import Keys, Translation, hub_block_count
+from pyengine.native import ops
 from pyengine.native.graph import Value
 
 
@@ -23,7 +24,7 @@ def decoder(
 
     def forward(model: Scope) -> Forward:
         model.settings.refuse({"attention.causal": [True]})
-        x = embed(model)
+        x = ops.substitute(embed(model))  # a picture gives rows of its own
         residuals = []
         for scope in model.blocks():
             x = block(x, scope)

@@ -153,7 +153,8 @@ def _text_model(stated: Mapping[str, Any], name: str) -> tuple[str, ModelType, M
         if model_type == hub.name:
             return architecture, hub, stated
         if model_type == hub.wrapper:
-            outer = {key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")}
+            shared = ("tie_word_embeddings", "quantization_config", "vision_config")
+            outer = {key: config.get(key) for key in shared}
             text = dict(config.section("text_config"))
             text |= {key: value for key, value in outer.items() if value is not None}
             if text.get("model_type") in (None, model_type):

@@ -17,13 +17,13 @@ from pyengine.checkpoints import Tensor
 
 # What multimodal models, torch.compile, parallel trainers, TRL and PEFT put around a model.
 WRAPPING = re.compile(
-    r"^(?:(?:model|language_model|transformer|module|pretrained_model|base_model|_\w+)\.)+"
+    r"^(?:(?:model|(?:language|text|pretrained|base)_model|transformer|module|_\w+)\.)+"
     r"|(?<=\.)(?:_orig_mod|_\w+_wrapped_module)\."
 )
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # A model's other senses, heads that draft tokens or estimate rewards, and saved buffers.
 IRRELEVANT = re.compile(
-    r"(vision_\w+|visual|audio_\w+|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(vision_\w+|visual|audio_\w+|multi_modal_projector|connector|embed_vision|embed_audio)\."
     r"|(mtp|v_head|value_head)\."
     r"|.*\.(\w*inv_freq|cos_cached|sin_cached|attn\.bias|attn\.masked_bias|_extra_state)$"
 )

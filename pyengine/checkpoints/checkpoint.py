@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -44,6 +45,8 @@ class Checkpoint:
     """Gives a companion, such as tokenizer.json, by its relative name; None if there is none."""
     replaced: frozenset[str] = frozenset()
     """The tensors that came from `with_state_dict` and not from `files`."""
+    projector: Callable[[], Path] | None = None
+    """Gives the mmproj file that goes with a GGUF, and fetches it first if need be."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tensors", Tensors(self.tensors))

@@ -1,6 +1,7 @@
 """Models on disk: a file or the shards of an index, and the companions beside them."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ from pyengine.checkpoints.containers import LFS_POINTER, read_container
 from pyengine.checkpoints.files import damaged, json_object, parsing, require_inside
 from pyengine.checkpoints.layout import by_name, is_no_weight_matrix, refuse_unfilled
 from pyengine.checkpoints.nemo import NEMO_CONFIGS
+from pyengine.checkpoints.projectors import projector_among
 from pyengine.errors import ModelFileError
 
 CONFIG = "config.json"
@@ -92,7 +94,16 @@ def without_stale_indexes(folder: Path, sizes: dict[str, int]) -> dict[str, int]
 def open_file(path: Path) -> Checkpoint:
     """Open a file of any container, or the shards that an index lists."""
     checkpoint = read_shards(path) if path.name.endswith(INDEX_SUFFIX) else read_weights(path)
+    if checkpoint.dialect == "gguf":
+        return with_projector(checkpoint, path.absolute())
     return with_companions(checkpoint, path.parent) if checkpoint.dialect == "hub" else checkpoint
+
+
+def with_projector(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    with suppress(PermissionError):  # a folder may let its files be read, but not listed
+        if name := projector_among([each.name for each in path.parent.iterdir()], path.name):
+            return replace(checkpoint, projector=partial(path.with_name, name))
+    return checkpoint
 
 
 def read_weights(path: Path) -> Checkpoint:

@@ -11,6 +11,7 @@ _TYPE_NAME = re.compile(r"I?Q\d_\w+|B?F16|F32", re.IGNORECASE)
 _FLAGS = (
     "quantize",
     "lora",
+    "projector",
     "file",
     "revision",
     "tokenizer",
@@ -36,3 +37,6 @@ def run(args: Namespace) -> None:
     with loading.cleaning_up_on_signals(), terminal.progress_bar("Converting") as progress:
         path = pyengine.convert(args.source, args.out, progress=progress, **loading.keywords(args))
     terminal.note(f"Wrote {path} ({terminal.megabytes(path.stat().st_size)})")
+    with pyengine.open_checkpoint(path) as written:
+        if written.projector:
+            terminal.note(f"Pictures go through {written.projector()}")

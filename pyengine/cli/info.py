@@ -11,6 +11,7 @@ from pyengine.cli.terminal import megabytes
 _FLAGS = (
     "file",
     "revision",
+    "projector",
     "context_length",
     "threads",
     "quantize",
@@ -55,6 +56,7 @@ def _rows(info: pyengine.ModelInfo, limited: bool) -> list[tuple[str, ...]]:
         ("parameters", f"{info.parameters:,}"),
         ("tensors", ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items())),
         ("vocabulary", f"{info.vocabulary_size:,} tokens"),
+        ("pictures", "yes" if info.vision else "no"),
         ("context", f"{info.context_length:,} tokens, at most {info.max_context_length:,}"),
         ("memory", f"{megabytes(memory.total)} with the context full"),
         ("  weights", megabytes(memory.weights)),

@@ -20,6 +20,7 @@ DEFAULT_TYPE = "Q8_0"
 FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "file": ("NAME", str),
     "revision": ("NAME", str),
+    "projector": ("FILE", str),
     "tokenizer": ("SOURCE", str),
     "chat_template": ("FILE", values.read_text),
     "eos": ("TOKEN", values.token),

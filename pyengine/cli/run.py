@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from pyengine.cli import cluster, loading, options, replies, terminal, values
 
@@ -13,6 +14,12 @@ def configure(parser: ArgumentParser) -> None:
     form.add_argument(
         "--system", type=replies.system_message, metavar="TEXT", help="the system message"
     )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a picture to ask about"
+    )
+    parser.add_argument(
+        "--detail", choices=["low", "high"], help="low takes the fewest tokens for each picture"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="print no statistics")
     loading.add_model_flags(parser)
     cluster.add_cluster_flags(parser)
@@ -23,6 +30,14 @@ def run(args: Namespace) -> None:
     options.refuse_idle_flags(args)
     if args.raw and args.chat_template is not None:
         raise ValueError("--chat-template does nothing with --raw; leave one out")
+    if args.raw and args.image:
+        raise ValueError("--image needs a chat template; leave --raw out")
+    if args.detail and not args.image:
+        raise ValueError("--detail does nothing without --image")
+    pictures = [
+        {"type": "image", "image": Path(name).expanduser().read_bytes(), "detail": args.detail}
+        for name in args.image
+    ]
     if args.prompt == ["-"]:  # the usual name of the pipe
         args.prompt = []
     prompt = _prompt(args)
@@ -34,7 +49,8 @@ def run(args: Namespace) -> None:
         if args.raw:
             stream = model.generate_stream(prompt, **options.chosen_options(args))
         else:
-            messages = replies.conversation(args.system, [{"role": "user", "content": prompt}])
+            content = [*pictures, {"type": "text", "text": prompt}] if pictures else prompt
+            messages = replies.conversation(args.system, [{"role": "user", "content": content}])
             stream = model.chat_stream(messages, **options.chosen_options(args))
         reply = replies.show(stream)
         if not args.quiet:

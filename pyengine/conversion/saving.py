@@ -11,6 +11,7 @@ from typing import Any
 
 from pyengine.architectures import LoraSource, Network, describe
 from pyengine.checkpoints import Checkpoint, Source, as_language_model, open_checkpoint
+from pyengine.checkpoints.projectors import written_beside
 from pyengine.checkpoints.writing import replacing
 from pyengine.conversion.output import (
     Progress,
@@ -18,10 +19,12 @@ from pyengine.conversion.output import (
     new_companions,
     write_weights,
 )
-from pyengine.conversion.recipes import recipe_named
+from pyengine.conversion.recipes import Recipe, recipe_named
 from pyengine.conversion.to_gguf import gguf_layout
+from pyengine.errors import Error, UnsupportedModelError
 from pyengine.native.threads import default_threads
 from pyengine.text import EndTokens, Tokenizer, load_tokenizer
+from pyengine.vision.finding import Tower
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def convert(
     chat_template: str | None = None,
     eos: EndTokens | None = None,
     lora: LoraSource | None = None,
+    projector: Source | None = None,
     overrides: Mapping[str, Any] | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -45,6 +49,7 @@ def convert(
 
     `quantize` is one of `QUANTIZE_TYPES`; without it, matrices keep their types. The keywords
     that `load` also has mean the same, and the file keeps their effect: `lora` is merged in.
+    A model that sees gets a second file beside it, whose name starts with "mmproj-".
     An `out` that ends in .safetensors gets that format, with a config and a tokenizer beside it.
     `progress` is called with the bytes written so far and their total.
     """
@@ -59,8 +64,9 @@ def convert(
             raise ValueError("`file` and `revision` do not apply to a checkpoint that is open.")
         checkpoint = as_language_model(source)
         vocabulary = checkpoint if tokenizer is None else tokenizer
+        network = describe(checkpoint, overrides=overrides, lora=lora)
         return save(
-            describe(checkpoint, overrides=overrides, lora=lora),
+            network,
             load_tokenizer(vocabulary, eos=eos, model=checkpoint),
             checkpoint,
             out,
@@ -68,6 +74,7 @@ def convert(
             chat_template=chat_template,
             threads=threads,
             progress=progress,
+            tower=opened.enter_context(Tower(source, network, projector, lora)),
         )
 
 
@@ -81,6 +88,7 @@ def save(
     chat_template: str | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    tower: Tower | None = None,
 ) -> Path:
     """Write `network`, which was read from `checkpoint`, as `convert` does."""
     recipe = None if quantize is None else recipe_named(quantize)
@@ -110,4 +118,21 @@ def save(
         for companion, content in companions.items():
             with replacing(companion) as beside:
                 beside.write(content)
+        if tower and tower.exists:  # before the model takes its name, so that it never lacks this
+            _save_tower(tower, path, recipe, threads)
     return path
+
+
+def _save_tower(tower: Tower, model: Path, recipe: Recipe | None, threads: int) -> None:
+    from pyengine.conversion.to_mmproj import mmproj_layout
+
+    try:
+        if model.suffix.lower() == ".safetensors":
+            raise UnsupportedModelError("only a GGUF can be written with its vision half.")
+        source, projector = tower.require()
+    except Error as error:
+        log.warning("%s will take text alone: %s", model, error)
+        return
+    with replacing(destination(written_beside(model), source)) as stream:
+        write_weights(stream, mmproj_layout(projector, model.stem, recipe), threads, None)
+        source.verify()

@@ -10,6 +10,7 @@ from pyengine.architectures import describe
 from pyengine.checkpoints import Checkpoint, as_language_model, copies, gguf_reader
 from pyengine.checkpoints.files import MappedFile
 from pyengine.checkpoints.hub import HubModel
+from pyengine.checkpoints.projectors import written_beside
 from pyengine.conversion import QUANTIZE_TYPES, convert
 from pyengine.conversion.recipes import recipe_named
 from pyengine.conversion.to_gguf import gguf_layout
@@ -57,6 +58,7 @@ def make_copy(model: HubModel, quantize: str, threads: int | None) -> Path:
         for earlier in set(folder.glob(f"*/{path.name}")) - {path}:
             with suppress(OSError):  # Windows deletes no file that is in use
                 earlier.unlink()
+                written_beside(earlier).unlink(missing_ok=True)
     return path
 
 

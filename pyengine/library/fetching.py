@@ -20,9 +20,11 @@ from pyengine.checkpoints import (
     open_checkpoint,
 )
 from pyengine.checkpoints.choosing import Wanted, is_gguf, tagged
+from pyengine.checkpoints.projectors import projector_among
 from pyengine.checkpoints.sources import split_tag
 from pyengine.errors import Error
 from pyengine.text import load_tokenizer
+from pyengine.vision.names import PROJECTOR_TYPES
 
 if TYPE_CHECKING:
     from pyengine.checkpoints.hub import HubModel
@@ -62,7 +64,12 @@ def pull(
         return cached
     if latest.model.is_cached:
         latest.model.download()  # which adds missing companions, and moves the branch on
-    return latest.fetch(partial(_require_runnable, overrides=overrides), threads)
+    path = latest.fetch(partial(_require_runnable, overrides=overrides), threads)
+    if projector_among(latest.model.commit.sizes, latest.model.file) and is_gguf(latest.model.file):
+        with latest.model.open() as model:  # `load` leaves this until the first picture
+            if model.projector and model.metadata.get("general.architecture") in PROJECTOR_TYPES:
+                model.projector()
+    return path
 
 
 def open_model(

@@ -24,6 +24,7 @@ from pyengine.checkpoints.folders import file_sizes
 from pyengine.checkpoints.gguf_reader import split_names
 from pyengine.checkpoints.hub import HubModel
 from pyengine.checkpoints.hub.commits import Commit, cache_folder, cache_root
+from pyengine.checkpoints.projectors import written_beside
 from pyengine.checkpoints.sources import REPOSITORY, split_tag
 from pyengine.errors import Error
 
@@ -66,6 +67,7 @@ def remove_model(name: str, *, keep_copies: bool = False, dry_run: bool = False)
     if not REPOSITORY.fullmatch(repository):
         raise ValueError(f"Only cached models are deleted, by names like owner/name; not {name}.")
     converted = [] if keep_copies else _copies_named(repository, tag)
+    converted += [path for path in map(written_beside, converted) if path.exists()]
     doomed = {path: path.lstat().st_size for path in converted}
     folders = _folders_named(repository)
     cache = _scan(folders)

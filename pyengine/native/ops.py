@@ -79,6 +79,12 @@ def take(x: Value, start: int, stop: int, *, every: int) -> Value:
     ).result
 
 
+def pad(x: Value, width: int) -> Value:
+    """x, and then zeros."""
+    require(x.width <= width, f"{x.width} values do not fit in {width}")
+    return Operation(Kernel.PAD, (x,), width, sizes=(x.width, width)).result
+
+
 def rotation(
     frequencies: Floats, magnitude: float = 1.0, *, axes: Sequence[int] | None = None
 ) -> Value:

@@ -48,6 +48,7 @@ class ModelInfo:
     memory_budget: int = 0  # bytes: memory_limit, or else what the device can spare
     fitting_context: int = 0  # the tokens that fit the budget beside the weights
     fits: bool = True  # whether those are the chosen context, or else at least 256
+    vision: bool = False  # whether chats may hold pictures
     stages: list[StageInfo] = field(default_factory=list)  # by rank, if the model is split
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from pyengine.native.state import Integers
 from pyengine.runtime.state import CacheKeys
 
 
+class LateRows(NamedTuple):
+    """Rows that are costly, and so are made only for a step that needs them."""
+
+    digest: bytes  # of all that decides them
+    make: Callable[[], Floats]
+
+
 @dataclass(frozen=True, eq=False)
 class Inset:
     """The tokens from `start` to `end` of a prompt."""
@@ -22,7 +30,7 @@ class Inset:
     start: int
     end: int
     bidirectional: bool = True  # each token sees all of the inset, which must then fit one step
-    rows: Floats | None = None  # [tokens, width], in place of the tokens' embeddings
+    rows: Floats | LateRows | None = None  # [tokens, width], in place of the tokens' embeddings
     # [tokens, axes], from the rope position that the inset begins at. The text that follows goes
     # on after the largest. By default the tokens are numbered like text.
     rope_offsets: Integers | None = None
@@ -32,7 +40,9 @@ class Inset:
         import hashlib
 
         digest = hashlib.sha256(repr(self.bidirectional).encode())
-        for array in (self.rows, self.rope_offsets):
+        rows = self.rows
+        given = np.frombuffer(rows.digest, np.uint8) if isinstance(rows, LateRows) else rows
+        for array in (given, self.rope_offsets):
             digest.update(repr(None if array is None else (array.shape, array.dtype)).encode())
             digest.update(b"" if array is None else array.tobytes())
         return digest.digest()
@@ -46,12 +56,11 @@ def check_insets(insets: Sequence[Inset], length: int, step_rows: int, width: in
             raise ValueError("Insets must lie inside the prompt, in order and apart")
         previous_end = inset.end
         count = inset.end - inset.start
-        if any(
-            each is not None and len(each) != count for each in (inset.rows, inset.rope_offsets)
-        ):
+        rows = None if isinstance(inset.rows, LateRows) else inset.rows
+        if any(each is not None and len(each) != count for each in (rows, inset.rope_offsets)):
             raise ValueError(f"An inset of {count} tokens needs a row for each")
-        if inset.rows is not None and inset.rows.shape[1] != width:
-            raise ValueError(f"The model takes no rows that are {inset.rows.shape[1]} wide")
+        if rows is not None and rows.shape[1] != width:
+            raise ValueError(f"The model takes no rows that are {rows.shape[1]} wide")
         if inset.bidirectional and count > step_rows:
             raise ValueError(f"{count} tokens must see each other, but a step takes {step_rows}")
 
@@ -77,6 +86,9 @@ def block_around(insets: Sequence[Inset], position: int) -> Inset | None:
 def with_insets(segment: Segment, insets: Sequence[Inset]) -> Segment:
     """The segment with the key ranges, rope positions and given rows that `insets` call for."""
     start = segment.position
+    insets = [each for each in insets if each.end > start or each.rope_offsets is not None]
+    if not insets:
+        return segment
     positions = np.arange(start, start + len(segment.tokens), dtype=np.int32)
     key_ranges = np.stack([np.zeros_like(positions), positions + 1], axis=1)
     rope_positions = positions[:, None].repeat(MAX_ROPE_AXES, axis=1)
@@ -88,7 +100,8 @@ def with_insets(segment: Segment, insets: Sequence[Inset]) -> Segment:
         if inset.bidirectional:
             key_ranges[inside, 1] = inset.end
         if inset.rows is not None and len(indices):
-            given_rows.append((max(0, inset.start - start), inset.rows[indices]))
+            rows = inset.rows.make() if isinstance(inset.rows, LateRows) else inset.rows
+            given_rows.append((max(0, inset.start - start), rows[indices]))
         if (offsets := inset.rope_offsets) is not None:
             rope_positions[inside, : offsets.shape[1]] = inset.start + shift + offsets[indices]
             change = int(offsets.max()) + 1 - len(offsets)

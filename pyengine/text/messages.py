@@ -135,7 +135,8 @@ def _texts(content: object, where: str) -> tuple[str, str]:
         if not isinstance(words, str):
             raise ValueError(
                 f"{where}.content has a part of type {kind!r:.60} that holds no text; "
-                'only text is supported, as in {"type": "text", "text": "..."}'
+                'only text and pictures are supported, as in {"type": "text", "text": "..."} '
+                'and {"type": "image", "image": ...}'
             )
         (text if kind in _TEXT_PARTS else reasoning).append(words)
     return "".join(text), "".join(reasoning)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyengine.text.fitting import Fitter
 from pyengine.text.messages import LANGUAGE_FIELDS, Conversation, Message, Messages
+from pyengine.text.picture_words import PICTURE_WORD, as_parts
 from pyengine.text.prompt import Reasoning
 from pyengine.text.quoting import Quoting
 from pyengine.text.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")  # as a role, not as a word of its prose
+_KNOWS_PICTURES = re.compile("['\"]image['\"]")
 _ASKS_FOR_TOOLS = re.compile(r"\b(if|and|or|not|set)[ (]+tools\b")
 _REASONING = (
     Reasoning("<think>", "</think>"),
@@ -70,7 +72,19 @@ class TemplateSource:
             variables = {"functions": "", "datetime": time.strftime("%b %d %Y"), **variables}
         if LANGUAGE_FIELDS[0] in self.text:
             variables["messages"] = [_to_translate(each, given) for each in given["messages"]]
+        elif self._marks_pictures:
+            variables["messages"] = list(map(self._in_parts_if_needed, given["messages"]))
         return variables
+
+    @cached_property
+    def _marks_pictures(self) -> bool:
+        return _KNOWS_PICTURES.search(self.text) is not None
+
+    def _in_parts_if_needed(self, message: Message) -> Message:
+        """SmolVLM's published template writes nothing for content that is a string."""
+        needs_parts = "['content'][0]['type']" in self.text and "is string" not in self.text
+        shows = message["role"] == "user" and PICTURE_WORD.search(message["content"])
+        return as_parts(message) if needs_parts or shows else message
 
     @cached_property
     def _always_lists_tools(self) -> bool:

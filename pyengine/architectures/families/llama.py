@@ -1,5 +1,7 @@
 """Llama, Mistral and Mixtral: the plain decoder, from which other families differ a little."""
 
+from dataclasses import replace
+
 from pyengine.architectures.decoder import DECODER, DENSE, decoder
 from pyengine.architectures.family import Family
 from pyengine.architectures.layers import experts, feed_forward, hub_rope, norms, rope, windows
@@ -38,7 +40,8 @@ ROPE = (
 )
 UNBIASED = Translation(refused={"attention_bias": [False], "mlp_bias": [False]})
 
-LLAMA = ModelType("llama", [*LAYERS, *ROPE], defaults=DEFAULTS)
+LLAMA = ModelType("llama", [*LAYERS, *ROPE], wrapper="idefics3", defaults=DEFAULTS)
+SMOLVLM2 = replace(LLAMA, wrapper="smolvlm")
 MISTRAL = ModelType(
     "mistral",
     [*LAYERS, *ROPE, UNBIASED, windows.translation(windows.every(0))],
@@ -73,6 +76,6 @@ MIXTRAL = ModelType(
 )
 FAMILY = Family(
     decoder(block),
-    [LLAMA, MISTRAL, MIXTRAL],
+    [LLAMA, MISTRAL, MIXTRAL, SMOLVLM2],
     defaults={rope.BASE: lambda settings: 1e6 if settings.get(experts.COUNT) else 10000.0},
 )

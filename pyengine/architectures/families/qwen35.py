@@ -3,7 +3,15 @@
 from pyengine.architectures.decoder import DECODER, DENSE, decoder
 from pyengine.architectures.families import llama
 from pyengine.architectures.family import Family
-from pyengine.architectures.layers import delta_net, feed_forward, hub_rope, norms, rope, windows
+from pyengine.architectures.layers import (
+    delta_net,
+    feed_forward,
+    hub_rope,
+    norms,
+    rope,
+    sections,
+    windows,
+)
 from pyengine.architectures.layers.attention import attend, project, write_kv
 from pyengine.architectures.layers.feed_forward import gated_feed_forward
 from pyengine.architectures.layers.heads import full_head_size, head_size, query_heads
@@ -18,6 +26,7 @@ from pyengine.native.graph import Value
 RECURRENT = "attention.recurrent_layers"
 INTERVAL = "full_attention_interval"
 LINEAR = "linear_attention"
+USUAL_SECTIONS = [11, 11, 10]
 
 
 def block(x: Value, scope: Scope) -> Value:
@@ -37,8 +46,12 @@ def gated_attention(x: Value, scope: Scope) -> Value:
     both, keys, values = project(x, scope, 2 * query_heads(scope))
     queries = ops.take(both, 0, size, every=2 * size)
     gate = ops.take(both, size, 2 * size, every=2 * size)
-    cache = write_kv(rope.rotate(head_rms_norm(keys, scope, "attn_k_norm"), scope), values, scope)
-    mixed = attend(rope.rotate(head_rms_norm(queries, scope, "attn_q_norm"), scope), cache, scope)
+    cache = write_kv(
+        sections.rotate(head_rms_norm(keys, scope, "attn_k_norm"), scope), values, scope
+    )
+    mixed = attend(
+        sections.rotate(head_rms_norm(queries, scope, "attn_q_norm"), scope), cache, scope
+    )
     return scope.linear(mixed * ops.activate(gate, "sigmoid"), "attn_output", x.width)
 
 
@@ -50,9 +63,7 @@ def to_gguf(config: Settings) -> Keys:
     usual = periodic(config.count(INTERVAL, 4), hub_block_count(config))
     recurrent = windows.blocks_of_type(config, LINEAR, usual)
     period = shortest_pattern(recurrent)
-    pattern = {INTERVAL: period} if period and period != recurrent else {RECURRENT: recurrent}
-    # Text gives all three sections the same position, but llama.cpp needs the key.
-    return {**pattern, "rope.dimension_sections": [11, 11, 10, 0]}
+    return {INTERVAL: period} if period and period != recurrent else {RECURRENT: recurrent}
 
 
 def to_hub(model: Scope) -> Keys:
@@ -70,6 +81,7 @@ LAYERS = (
     norms.GAINS_AROUND_ZERO,
     feed_forward.activation("silu"),
     hub_rope.translation(partial=True),
+    sections.translation(USUAL_SECTIONS),
     delta_net.TRANSLATION,
     Translation(
         block_names={"post_attention_layernorm": "post_attention_norm"},
@@ -89,7 +101,11 @@ DEFAULTS = llama.DEFAULTS | {
     "num_key_value_heads": 4,
     "partial_rotary_factor": 0.25,
 }
-GGUF_DEFAULTS = {rope.BASE: 1e7, rope.SIZE: rope.share_of_head(0.25)}
+GGUF_DEFAULTS = {
+    rope.BASE: 1e7,
+    rope.SIZE: rope.share_of_head(0.25),
+    sections.SECTIONS: USUAL_SECTIONS,
+}
 
 QWEN3_5 = ModelType("qwen3_5_text", [*LAYERS, *DENSE], wrapper="qwen3_5", defaults=DEFAULTS)
 FAMILY = Family(decoder(block), [QWEN3_5], defaults=GGUF_DEFAULTS)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from pyengine.checkpoints.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from pyengine.checkpoints.folders import CONFIG, open_path, read_weight_map
 from pyengine.checkpoints.gguf_reader import split_names
 from pyengine.checkpoints.hub.commits import Commit
 from pyengine.checkpoints.hub.failures import gist
+from pyengine.checkpoints.projectors import projector_among
 from pyengine.errors import ModelFileError
 
 logger = logging.getLogger(__name__)
@@ -110,7 +112,7 @@ class HubModel:
             return None
         headers = fetch_headers(self.commit, self._listed_parts())
         if headers is None or headers.dialect != "hub":
-            return headers
+            return headers and self._with_projector(headers)
         config = self.configuration().metadata or headers.metadata
         return replace(headers, name=self.name, metadata=config, read_file=self._read_companion)
 
@@ -121,8 +123,10 @@ class HubModel:
                 check(headers)
             self.download()
         checkpoint = open_path(self.path, Wanted(weights=bool(self.file)))
+        if checkpoint.dialect != "hub":
+            return self._with_projector(checkpoint)
         # A folder's model is named after it, and this folder after a commit.
-        return replace(checkpoint, name=self.name) if checkpoint.dialect == "hub" else checkpoint
+        return replace(checkpoint, name=self.name)
 
     def download(self) -> None:
         """All files come from one commit, even if the branch moves meanwhile."""
@@ -136,6 +140,10 @@ class HubModel:
             self.commit.fetch(name)
         with contextlib.suppress(OSError):  # a cache that is read-only serves all the same
             self.commit.record()  # last, so that a branch never leads to half a model
+
+    def _with_projector(self, checkpoint: Checkpoint) -> Checkpoint:
+        name = projector_among(self.commit.sizes, self.file) if is_gguf(self.file) else None
+        return replace(checkpoint, projector=partial(self.commit.fetch, name) if name else None)
 
     def _listed_parts(self) -> list[str]:
         parts = self.parts()

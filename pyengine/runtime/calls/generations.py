@@ -21,8 +21,10 @@ from pyengine.runtime.transcript import Transcript
 from pyengine.runtime.trimming import trimmed
 from pyengine.sampling import Grammars, Options, Sampler, resolve_options
 from pyengine.text import ChatTemplate, Conversation, Messages, Prompt
+from pyengine.text.picture_words import has_pictures
 
 if TYPE_CHECKING:
+    from pyengine.runtime.calls.pictures import Album, Sight
     from pyengine.text.tools import ToolUse
 
 
@@ -36,6 +38,7 @@ class ChargedGeneration(ChargedRequest, Generation):
         self.recount()
 
     def end(self, error: BaseException | None = None) -> None:
+        self.insets = ()  # they hold pictures, and the weights that encode them
         if isinstance(error, InvalidReplyError):  # of a tool call, which the transcript lacks
             error.text = self.decode(self._reply)
         super().end(error)
@@ -61,7 +64,9 @@ class Generations:
         calls: Calls,
         recommended: Options,
         suppressed: Iterable[int],
+        sight: Callable[[], Sight],
     ) -> None:
+        self._sight = sight
         self._inputs = inputs
         self._info = inputs.info
         self._tokenizer = inputs.tokenizer
@@ -95,14 +100,17 @@ class Generations:
         options = self._options(given, chat=True)
         if options["overflow"] == "trim":
             raise ValueError("render gives the whole conversation: overflow='trim' is for chat")
-        render = _renderer(self._tool_use(options), options)
-        return render(messages, add_generation_prompt=add_generation_prompt).tokens
+        album = self._album(messages, options)
+        render = _renderer(self._tool_use(options), options, album)
+        conversation = Conversation.of(album.messages if album else messages)
+        return render(conversation, add_generation_prompt=add_generation_prompt).tokens
 
     def _chat(self, messages: Messages, options: Options) -> ChargedGeneration:
         called_at = perf_counter()
         tools = self._tool_use(options)
-        render = _renderer(tools, options)
-        conversation = Conversation.of(messages)
+        album = self._album(messages, options)
+        render = _renderer(tools, options, album)
+        conversation = Conversation.of(album.messages if album else messages)
         contents = [message["content"] for message in conversation]
         advice = ""
         dropped = 0
@@ -120,7 +128,11 @@ class Generations:
             prompt = render(conversation)
             if any(message["role"] == "assistant" for message in conversation):
                 advice = ", or let overflow='trim' drop old turns"
-        generation = self._generation(prompt.tokens, options, (prompt, tools), advice)
+        if album:
+            advice += ", or give pictures the detail 'low'"
+        held = album.nbytes if album else 0
+        generation = self._generation(prompt.tokens, options, (prompt, tools), advice, held)
+        generation.insets = album.insets if album else ()
         generation.boundaries = prompt.boundaries
         generation.dropped_messages = dropped
         generation.called_at = called_at
@@ -137,6 +149,15 @@ class Generations:
         generation.called_at = called_at
         return generation
 
+    def _album(self, messages: Messages, options: Options) -> Album | None:
+        if not has_pictures(messages):
+            return None
+        sight = self._sight()
+
+        from pyengine.runtime.calls.pictures import Album
+
+        return Album(sight, messages, options)
+
     def _tool_use(self, options: Options) -> ToolUse:
         from pyengine.text.tools import ToolUse
 
@@ -150,6 +171,7 @@ class Generations:
         options: Options,
         chat: tuple[Prompt, ToolUse] | None,
         advice: str = "",
+        picture_bytes: int = 0,
     ) -> ChargedGeneration:
         self._inputs.check(tokens, advice=advice)
         if len(tokens) == self._info.context_length and options["max_tokens"] != 0:
@@ -159,7 +181,9 @@ class Generations:
         reasoning = prompt.reasoning if prompt else None
         with shutdown.awaited_at_exit():
             constraint = self._grammars.constraint(options["schema"], tools, reasoning)
-        working_bytes = matcher_bytes(constraint.grammar.text) if constraint else 0
+        working_bytes = picture_bytes + (
+            matcher_bytes(constraint.grammar.text) if constraint else 0
+        )
         logprobs = options["logprobs"]
         reply_token_bytes = 0 if logprobs is None else LOGPROB_BYTES * (1 + logprobs)
         longest = self._budget.longest(len(tokens), working_bytes, reply_token_bytes)
@@ -192,9 +216,10 @@ class Generations:
         return Speculator(drafters, scheduler.costs, replays=replays)
 
 
-def _renderer(tools: ToolUse, options: Options) -> Callable[..., Prompt]:
-    return partial(
+def _renderer(tools: ToolUse, options: Options, album: Album | None) -> Callable[..., Prompt]:
+    render = partial(
         tools.render,
         template_args=options["template_args"],
         continue_final_message=options["continue_final_message"],
     )
+    return partial(album.render, render) if album else render

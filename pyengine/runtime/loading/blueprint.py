@@ -27,6 +27,7 @@ from pyengine.runtime.loading.memory import estimate
 from pyengine.runtime.loading.settings import LoadSettings
 from pyengine.runtime.runner import Runner, StepRunner
 from pyengine.version import __version__
+from pyengine.vision.finding import Tower
 
 _SAMPLE_BYTES = 1024
 _SAMPLES_PER_FILE = 64
@@ -79,9 +80,12 @@ class Blueprint:
         self.threads = (settings.get("threads") or default_threads()) if native.HAS_OPENMP else 1
         self.kv_type = settings.get("kv_type") or "F16"
         self.split: Split | None = None
-        self._quantize = quantize
+        self.quantize = quantize
         self._stored = describe(
             self.checkpoint, overrides=settings.get("overrides"), lora=settings.get("lora")
+        )
+        self.tower = files.enter_context(
+            Tower(source, self._stored, settings.get("projector"), settings.get("lora"))
         )
         self.context_length = settings.get("context_length") or self._stored.context_length
         self._adopt(self._stored if quantize is None else _as_if_quantized(self._stored, quantize))
@@ -113,6 +117,7 @@ class Blueprint:
             threads=self.threads,
             assumed=sorted(network.assumed),
             notes=notes,
+            vision=self.tower.exists,
             stages=self.split.stages(context_length) if self.split else [],
         )
 
@@ -123,7 +128,7 @@ class Blueprint:
             "version of pyengine": __version__,
             "model": self._weights_digest(),
             "lora or overrides": self.network.variant,
-            "quantize": f"{self._quantize} {dict(types)}",
+            "quantize": f"{self.quantize} {dict(types)}",
             "kv_type": self.kv_type,
             "context_length": self.context_length,
         }
@@ -149,11 +154,11 @@ class Blueprint:
     def build(self) -> StepRunner:
         if self.split:
             return self.split.build()
-        if self._quantize is not None:
+        if self.quantize is not None:
             from pyengine.conversion import quantized
 
-            stored = self._with_kept_matrices(self._quantize)
-            self._adopt(quantized(stored, self._quantize, self.threads))
+            stored = self._with_kept_matrices(self.quantize)
+            self._adopt(quantized(stored, self.quantize, self.threads))
         return self.runner(self.plan)
 
     def verify(self) -> None:
@@ -207,7 +212,9 @@ class Blueprint:
     def _adopt(self, network: Network) -> None:
         self.network = network
         self.forward = network.forward(self.context_length)
-        self.plan = Plan([self.forward.output], kv_type=self.kv_type)
+        # Ranks must plan alike, though only the first needs to have the projector.
+        rows = self.tower.step_rows if self._settings.get("comm") is None else 0
+        self.plan = Plan([self.forward.output], kv_type=self.kv_type, rows=max(128, rows))
 
 
 def _as_if_quantized(network: Network, quantize: str) -> Network:

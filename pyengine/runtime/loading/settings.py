@@ -40,6 +40,7 @@ _ELSEWHERE = {
     "lora_path lora_scale": "use lora=(path, scale)",
     "draft_model": "prompt lookup is on by default, and draft takes a smaller model",
     "chat_format chat_handler": "the model's template is used, or Jinja text as chat_template",
+    "clip_model_path mmproj mmproj_path": "use projector",
     "rope_freq_base": "use overrides={'rope_base': ...}",
     "kv_overrides rope_freq_scale rope_scaling_type yarn_ext_factor yarn_attn_factor "
     "yarn_beta_fast yarn_beta_slow yarn_orig_ctx": "use overrides",
@@ -64,6 +65,9 @@ class InspectSettings(TypedDict, total=False):
 
     file: Annotated[str | None, "Which file to take from a folder or hub repository"]
     revision: Annotated[str | None, "A branch, tag or commit of a hub repository"]
+    projector: Annotated[
+        "Source | None", "The mmproj file, for pictures (default: the one beside it)"
+    ]
     context_length: Annotated[int | None, "Most tokens in a prompt and its reply together"]
     threads: Annotated[int | None, "Threads to compute with (default: the fast cores)"]
     quantize: Annotated[str | None, "Turn the weights into this type, such as Q8_0 or Q4_K_M"]

@@ -15,6 +15,7 @@ from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import Inputs
 from pyengine.runtime.loading.blueprint import Blueprint
 from pyengine.runtime.loading.fitting import Fit
+from pyengine.runtime.loading.seeing import Seeing
 from pyengine.runtime.loading.settings import LoadSettings, without_choice_of_file
 from pyengine.runtime.scheduler import Scheduler
 from pyengine.runtime.state import state_bytes
@@ -66,7 +67,8 @@ def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     inputs = Inputs(info, tokenizer)
     recommended = recommended_options(checkpoint)
     suppressed = suppressed_tokens(checkpoint, info.vocabulary_size)
-    generations = Generations(inputs, template, calls, recommended, suppressed)
+    seeing = Seeing(model, tokenizer, calls, strict=fit.strict)
+    generations = Generations(inputs, template, calls, recommended, suppressed, seeing.sight)
     return Parts(model, tokenizer, template, inputs, generations, calls)
 
 
