@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Output: TypeAlias = str  # a name that the runner knows, such as "logits" or "hidden"
 
+FORKED = "This call was under way when the process forked; it goes on in the parent."
+
 
 class Signal:
     """Wakes whoever waits for a condition, and costs next to nothing while nobody does.
@@ -107,9 +109,7 @@ class Request(ABC):
 
     def has_ended(self) -> bool:
         if not self._ended and self._process != os.getpid():
-            raise Error(
-                "This call was under way when the process forked; it goes on in the parent."
-            )
+            raise Error(FORKED)
         return self._ended
 
     def cancel(self) -> None:
