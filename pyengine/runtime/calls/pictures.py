@@ -7,7 +7,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -211,8 +210,11 @@ class Album:
                 elif piece != "":
                     result.append(piece)
         joined: list[str | int] = []
-        for is_text, run in groupby(result, lambda each: isinstance(each, str)):
-            joined += ["".join(map(str, run))] if is_text else run
+        for piece in result:
+            if joined and isinstance(joined[-1], str) and isinstance(piece, str):
+                joined[-1] += piece
+            else:
+                joined.append(piece)
         return joined
 
 
