@@ -7,7 +7,7 @@ import pyengine
 
 _FAMILIES = {
     "requests_total": ("counter", "POST requests; status 499 is a client that left."),
-    "queue_size": ("gauge", "Replies and embedding requests under way or waiting."),
+    "queue_size": ("gauge", "Replies and other requests under way or waiting."),
     "model_loads_total": ("counter", "Times that a model was loaded for a request."),
     "prompt_tokens_total": ("counter", "Tokens in the prompts of finished replies."),
     "cached_tokens_total": ("counter", "Prompt tokens that came from the cache."),

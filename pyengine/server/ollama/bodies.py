@@ -2,7 +2,7 @@
 
 import re
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator
 
@@ -33,6 +33,18 @@ def _seconds(duration: object) -> object:
 
 class OllamaBody(Body):
     keep_alive: Annotated[float, BeforeValidator(_seconds)] | None = None
+
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        """Ollama takes 8192.0 for an integer option, and Home Assistant's forms send that."""
+        if isinstance(options := given.get("options"), dict):
+            whole = {
+                name: int(value)
+                for name, value in options.items()
+                if isinstance(value, float) and value.is_integer()
+            }
+            given = given | {"options": options | whole}
+        return super().read(given)
 
 
 class Visit:

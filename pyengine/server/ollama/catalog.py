@@ -108,7 +108,7 @@ def _details(info: pyengine.ModelInfo) -> Json:
     types = [name for name in info.tensor_types if name != "F32"]
     return {
         "parent_model": "",
-        "format": info.container.lower(),
+        "format": info.container.lower().partition(" ")[0],
         "family": info.architecture,
         "families": [info.architecture],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",

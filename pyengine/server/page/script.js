@@ -19,7 +19,10 @@ async function call(path, body, signal) {
   const headers = {"Content-Type": "application/json", Authorization: `Bearer ${$("key").value}`};
   const method = body ? "POST" : "GET";
   const response = await fetch(path, {method, headers, body: JSON.stringify(body), signal});
-  if (response.status === 401) $("lock").hidden = false;
+  if (response.status === 401) {
+    $("lock").hidden = false;
+    throw new Error("The API key is missing or wrong. Enter it at the top.");
+  }
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }
