@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import replace
 from numbers import Real
+from os import PathLike
 
 import numpy as np
 
@@ -26,9 +27,7 @@ GGUF_FACTOR = re.compile(r"(?P<target>.+)\.lora_[ab]")
 
 def adapted(network: Network, lora: Source | tuple[Source, float]) -> Network:
     """With a scale of s, each weight goes that share of the way to its adapted value."""
-    source, scale = lora if isinstance(lora, tuple) and len(lora) == 2 else (lora, 1.0)
-    if not isinstance(scale, Real) or not math.isfinite(scale):
-        raise ValueError(f"The scale of `lora` must be a finite number, not {scale!r}.")
+    source, scale = _source_and_scale(lora)
     with open_adapter(source) as adapter, quietly():
         from_peft = adapter.dialect != "gguf"
         changes = (read_peft if from_peft else _read_gguf)(adapter, network)
@@ -66,6 +65,20 @@ def merged(network: Network) -> Network:
     for name, change in network.adapter.items():
         tensors[name] = mapped(tensors[name], change.added_to)
     return replace(network, tensors=tensors, adapter={})
+
+
+def _source_and_scale(lora: object) -> tuple[Source, float]:
+    match lora:
+        case str() | PathLike():
+            return lora, 1.0
+        case [str() | PathLike() as source, Real() as scale]:  # also a list, as JSON gives
+            if not math.isfinite(scale):
+                raise ValueError(f"The scale of `lora` must be a finite number, not {scale!r}.")
+            return source, float(scale)
+    raise ValueError(
+        f"`lora` must be one adapter, or an adapter and its scale, not {lora!r}. "
+        "For several adapters, merge all but the last into the model with `convert`."
+    )
 
 
 def _tensors_to_change(network: Network, names: set[str]) -> dict[str, Tensor]:

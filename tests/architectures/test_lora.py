@@ -102,6 +102,8 @@ def test_what_is_no_plain_adapter_for_this_model_is_refused(tmp_path):
         ),
         (hub, ModelFileError, "no adapter_config.json"),
         ((foreign, float("nan")), ValueError, "scale"),
+        ([foreign, float("inf")], ValueError, "finite"),
+        ([foreign, foreign], ValueError, "one adapter"),
     ]:
         with pytest.raises(error, match=message):
             network_of(hub, lora=lora)
