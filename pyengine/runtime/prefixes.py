@@ -81,7 +81,8 @@ class PrefixCache:
         if best is not None:
             state.resume(best.prefix, best_length)
             # A template's first few tokens are no reason to keep a whole conversation.
-            if 2 * best_length >= len(best.prefix.keys):
+            # Within a scope, a longer stay would tell that a guess was right.
+            if scope is None and 2 * best_length >= len(best.prefix.keys):
                 self._kept.remove(best)
                 self._kept.append(best)
         return longest
@@ -95,8 +96,9 @@ class PrefixCache:
             new = next((old for old in self._kept if _serves(old, new)), new)
         others = []
         for old in self._kept[-MOST_PREFIXES:]:
-            if _serves(new, old):
-                new.sharing.inherit(old.sharing, len(old.prefix.keys))
+            length = len(old.prefix.keys)
+            if _serves(new, old) and new.sharing.may_stand_in(old.sharing, length):
+                new.sharing.inherit(old.sharing, length)
             else:
                 others.append(old)
         self._kept = [*self._within_budget(others, new.prefix), new]

@@ -6,6 +6,9 @@ match counts only up to the end of a whole message, or of a whole page.
 
 A secret may straddle the end of a page, which would let its first part be guessed alone. So the
 end of a page gets one try: once a prompt has differed inside that page, it never counts again.
+
+A client can also leave a guess in the cache, and see later whether it is still there. So how long a
+sequence stays must not depend on another that matches it only to the middle of a message.
 """
 
 from __future__ import annotations
@@ -14,6 +17,8 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from pyengine.native import PAGE_TOKENS
+
+_CLOSING_TOKENS = 2  # that a template puts after a reply: an end token, and perhaps a newline
 
 
 class Sharing:
@@ -51,6 +56,12 @@ class Sharing:
         """Past the prompt lies the reply, which the chat's next turn will repeat whole."""
         if length > self._message_ends[-1]:
             self._whole_lengths.add(length)
+
+    def may_stand_in(self, other: Sharing, length: int) -> bool:
+        """Whether to take the place of a sequence that is the same as our first `length` tokens."""
+        if self.scope is None or other is self:
+            return True
+        return any(0 <= end - length <= _CLOSING_TOKENS for end in self._whole_lengths)
 
     def inherit(self, other: Sharing, length: int) -> None:
         """Stand in for another sequence, which is the same up to `length`."""

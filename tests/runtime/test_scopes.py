@@ -3,6 +3,8 @@
 import pytest
 from support.runtime import EXACT, afresh, engine_held, load, outcome, random_tokens, record_steps
 
+from pyengine.runtime import prefixes
+
 DIGITS = range(30, 40)
 SECRET = [37, 33, 38, 32, 39, 31]
 AFTERWARDS = random_tokens(90, 1)
@@ -43,6 +45,23 @@ def test_a_guess_that_is_asked_twice_shows_nothing_either(model):
     cached(model, opening + SECRET)
     twice = [[cached(model, [*opening, digit]) for _ in range(2)] for digit in DIGITS]
     assert twice == [[64, 100]] * len(DIGITS)
+
+
+@pytest.mark.parametrize("others", range(5))
+def test_a_guess_left_in_the_cache_is_not_kept_longer_for_being_right(folders, monkeypatch, others):
+    monkeypatch.setattr(prefixes, "MOST_PREFIXES", 3)
+
+    def left_of(digit):
+        guess = [*random_tokens(100), digit]
+        with load(folders()) as model:
+            cached(model, guess)
+            cached(model, random_tokens(9, 9))
+            cached(model, random_tokens(100) + SECRET)
+            for seed in range(others):
+                cached(model, random_tokens(9, 1 + seed))
+            return cached(model, [*guess, 5])
+
+    assert left_of(SECRET[0]) == left_of(SECRET[1])
 
 
 def test_calls_that_arrive_together_show_nothing_by_their_work(model, monkeypatch):
