@@ -6,14 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from pyengine.architectures import families
-from pyengine.architectures.layers import hub_rope, rope
-from pyengine.architectures.layers.embeddings import HAS_HEAD, HEAD, TOKEN_TABLE
+from pyengine.architectures import families, sentence_modules, usage
+from pyengine.architectures.layers import hub_rope, pooled, rope
+from pyengine.architectures.layers.embeddings import HAS_HEAD, HEAD, TOKEN_TABLE, TYPE_TABLE
 from pyengine.architectures.network import Network
 from pyengine.architectures.settings import Settings, unsupported
-from pyengine.architectures.translation import ModelType, is_tied
+from pyengine.architectures.translation import Keys, ModelType, is_tied
 from pyengine.architectures.unknown_keys import check_config_keys, check_gguf_keys, without_keys
-from pyengine.checkpoints import Checkpoint, Source, as_language_model
+from pyengine.checkpoints import Checkpoint, Source, Tensor, as_language_model
 from pyengine.errors import ModelFileError
 
 LoraSource: TypeAlias = Source | tuple[Source, float]
@@ -27,8 +27,7 @@ SHORT_NAMES = {
 GGUF_REFUSED: dict[str, list[object]] = {"prism.hadamard.version": []}
 CLASSIFIER = re.compile(r"For(Sequence|Token)Classification|RewardModel")
 SCORER = re.compile(r"(score|classifier)\.")
-# sentence-transformers' old flags and new names, and GGUF's numbers for them.
-HUB_POOLINGS = {"mean_tokens": 1, "mean": 1, "cls_token": 2, "cls": 2, "lasttoken": 3}
+QWEN3_RERANKER = re.compile("qwen3.?reranker", re.IGNORECASE)
 
 
 def describe(
@@ -98,7 +97,7 @@ def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     return Network(
         architecture,
         metadata,
-        checkpoint.tensors,
+        {name: _as_matrix(tensor) for name, tensor in checkpoint.tensors.items()},
         assumed=checkpoint.assumed.difference(stated),
         overridden=frozenset(key for key in corrections if f"{architecture}.{key}" not in removed),
     )
@@ -114,19 +113,14 @@ def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     config = hub.read(without_keys(stated, removed), base)
     keys, factors, promised = hub.translate(config)
     check_config_keys(config, hub)
-    keys |= _pooling(checkpoint)
-
-    tensors = hub.tensors(checkpoint.tensors) | factors
-    # Of a tied pair, either may have been saved.
-    if is_tied(config) and TOKEN_TABLE not in tensors and HEAD in tensors:
-        tensors[TOKEN_TABLE] = tensors.pop(HEAD).renamed(TOKEN_TABLE)
-    # A classifier's or reward model's own head is not run, so its body only embeds.
-    classifies = CLASSIFIER.search(str(checkpoint.metadata.get("architectures")))
-    if classifies:
-        tensors = {name: each for name, each in tensors.items() if not SCORER.match(name)}
-    if HEAD not in tensors and (classifies or not is_tied(config)):
-        keys[HAS_HEAD] = False
-
+    module_keys, dense_layers = sentence_modules.read_modules(checkpoint)
+    keys |= module_keys
+    tensors = hub.tensors(checkpoint.tensors) | factors | dense_layers
+    if families.find(architecture).bidirectional:
+        _settle_encoder_head(keys, tensors)
+        keys[usage.USUAL_LENGTH] = sentence_modules.usual_length(checkpoint)
+    else:
+        _settle_decoder_head(keys, tensors, checkpoint, tied=is_tied(config))
     keys = _without_nulls(keys | corrections)
     return Network(
         architecture,
@@ -140,6 +134,42 @@ def _from_hub(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     )
 
 
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """llama.cpp's converter stores a matrix of one row as a vector."""
+    if tensor.name in (TYPE_TABLE, pooled.SCORER) and len(tensor.shape) == 1:
+        return Tensor(tensor.name, tensor.dtype, (1, *tensor.shape), lambda: tensor.data)
+    return tensor
+
+
+def _settle_encoder_head(keys: Keys, tensors: dict[str, Tensor]) -> None:
+    """A classifier of one label is a reranker's. Any other head is dropped, and the body embeds."""
+    if pooled.SCORER in tensors and tensors[pooled.SCORER].shape[:1] == (1,):
+        keys[usage.POOLING] = usage.RANK
+        return
+    keys.setdefault(usage.POOLING, usage.MEAN)
+    for name in [name for name in tensors if name.startswith(("cls.", "classifier.", HEAD))]:
+        del tensors[name]
+
+
+def _settle_decoder_head(
+    keys: Keys, tensors: dict[str, Tensor], checkpoint: Checkpoint, *, tied: bool
+) -> None:
+    # Of a tied pair, either may have been saved.
+    if tied and TOKEN_TABLE not in tensors and HEAD in tensors:
+        tensors[TOKEN_TABLE] = tensors.pop(HEAD).renamed(TOKEN_TABLE)
+    # Nothing but its name tells Qwen3-Reranker from a chat model.
+    if QWEN3_RERANKER.search(f"{checkpoint.name} {checkpoint.metadata.get('_name_or_path')}"):
+        keys |= {usage.POOLING: usage.RANK, pooled.LABELS: pooled.YES_AND_NO}
+        if score := tensors.pop("score.weight", None):
+            tensors[pooled.SCORER] = score.renamed(pooled.SCORER)
+    # Any other classifier's or reward model's own head is not run, so its body only embeds.
+    classifies = CLASSIFIER.search(str(checkpoint.metadata.get("architectures")))
+    for name in [name for name in tensors if classifies and SCORER.match(name)]:
+        del tensors[name]
+    if HEAD not in tensors and (classifies or not tied):
+        keys[HAS_HEAD] = False
+
+
 def _text_model(stated: Mapping[str, Any], name: str) -> tuple[str, ModelType, Mapping[str, Any]]:
     """The architecture, model type and config of the model, or of its text part."""
     config = Settings(stated)
@@ -150,7 +180,7 @@ def _text_model(stated: Mapping[str, Any], name: str) -> tuple[str, ModelType, M
         )
     known: list[str] = []
     for architecture, hub in families.model_types():
-        if model_type == hub.name:
+        if model_type == hub.name and (not hub.marker or config.get(hub.marker) is True):
             return architecture, hub, stated
         if model_type == hub.wrapper:
             shared = ("tie_word_embeddings", "quantization_config", "vision_config")
@@ -162,21 +192,6 @@ def _text_model(stated: Mapping[str, Any], name: str) -> tuple[str, ModelType, M
             return _text_model(text, name)
         known += filter(None, (hub.name, hub.wrapper))
     raise unsupported("model_type", model_type, sorted(set(known)))
-
-
-def _pooling(checkpoint: Checkpoint) -> dict[str, int]:
-    stated = checkpoint.read_json("1_Pooling/config.json")
-    modes = [
-        value if key == "pooling_mode" else key.removeprefix("pooling_mode_")
-        for key, value in stated.items()
-        if key.startswith("pooling_mode") and value
-    ]
-    if checkpoint.read_file("2_Dense/config.json"):
-        modes.append("a dense layer")
-    if not modes:
-        return {}
-    pooling = Settings({"pooling": " and ".join(map(str, modes))})
-    return {"pooling_type": pooling.choice("pooling", HUB_POOLINGS)}
 
 
 def _corrections(architecture: str, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,8 @@ def as_gguf(network: Network) -> Network:
 
 def as_hub(network: Network) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A config.json, and the merged tensors under transformers' names."""
+    if network.family.bidirectional or network.pooled_head:
+        raise UnsupportedModelError("Encoders, dense layers and scorers are saved only as GGUF.")
     network = _standalone(network)
     model_type, config = _hub_config(network)
     weights = with_experts_apart(_weights(network))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pyengine.architectures.layers import norms, rope
+from pyengine.architectures.layers import norms, pooled, rope
 from pyengine.architectures.scope import Scope
 from pyengine.architectures.translation import ModelType
 from pyengine.native.graph import Value
@@ -31,3 +31,7 @@ class Family(NamedTuple):
     context: Callable[[Scope], rope.Context] = rope.context
     eps_key: str = norms.RMS_EPS
     """What the override `norm_eps` sets."""
+    bidirectional: bool = False
+    """It is an encoder, which takes each text whole and predicts no tokens."""
+    classifier: pooled.Classifier = lambda x, model: x
+    """A reranker's layers between its pooled vector and the matrix that gives the score."""

@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 from pyengine.architectures import families
 from pyengine.architectures.family import Family, Forward
 from pyengine.architectures.layers import embeddings
+from pyengine.architectures.layers.pooled import Head, pooled_head
 from pyengine.architectures.layers.rope import Context
 from pyengine.architectures.scope import Ledger, LowRank, Scope
-from pyengine.architectures.settings import Settings
+from pyengine.architectures.settings import MAX_POSITIONS, Settings
 from pyengine.architectures.tensors import Order
+from pyengine.architectures.usage import USUAL_LENGTH, Usage, read_usage
 from pyengine.checkpoints import Tensor
 from pyengine.errors import UnsupportedModelError
 
-POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "last"}
+DECODER_ROWS = 128
+ENCODER_ROWS = 256  # short texts are packed up to this
 
 
 class Trace(NamedTuple):
@@ -26,6 +29,8 @@ class Trace(NamedTuple):
     model: Scope  # knows which settings and tensors were read
     context: Context
     forward: Forward
+    head: Head | None
+    usage: Usage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,17 +87,40 @@ class Network:
         return self._usual.forward.logits is not None
 
     def require_head(self) -> None:
-        if not self.has_head:
+        if self.has_head:
+            return
+        if self.usage.kind == "reranker":
             raise UnsupportedModelError(
-                "This model was saved without a language-model head (lm_head.weight), as embedding "
-                "and reward models are. It cannot predict tokens, so only `embed` works. To "
-                "generate text, load a model that has its head."
+                "This model is a reranker: it scores how well documents answer a query, so only "
+                "`rerank` works. To generate text, load a chat model."
             )
+        if self.family.bidirectional:
+            raise UnsupportedModelError(
+                "This model is an embedder: it turns texts into vectors for search, so only "
+                "`embed` works. To generate text, load a chat model."
+            )
+        raise UnsupportedModelError(
+            "This model was saved without a language-model head (lm_head.weight), as embedding "
+            "and reward models are. It cannot predict tokens, so only `embed` works. To "
+            "generate text, load a model that has its head."
+        )
 
     @property
     def pooling(self) -> str | None:
         """How an embedding model makes one vector of many: "mean", "cls" or "last"."""
-        return self.model.settings.choice("pooling_type", POOLINGS, 0)
+        return self.usage.pooling
+
+    @property
+    def usage(self) -> Usage:
+        return self._usual.usage
+
+    @property
+    def pooled_head(self) -> Head | None:
+        return self._usual.head
+
+    def step_rows(self, context_length: int) -> int:
+        """The most tokens in a step, which for an encoder must hold a whole text."""
+        return max(context_length, ENCODER_ROWS) if self.family.bidirectional else DECODER_ROWS
 
     @cached_property
     def variant(self) -> str:
@@ -140,7 +168,13 @@ class Network:
         ledger = Ledger(self.tensors, self.adapter, set(self.promised), self.spelling)
         model = Scope(settings, ledger, self.hub_order, long_rope)
         context = family.context(model)
+        if family.bidirectional:
+            usual = settings.count(USUAL_LENGTH, context.default, most=MAX_POSITIONS)
+            context = context._replace(default=min(usual, context.default))
         model = replace(model, longest_context=context.longest)
         forward = family.forward(model)
+        head = pooled_head(model, family.classifier)
         ledger.settle()
-        return Trace(model, context, forward)
+        has_head = forward.logits is not None
+        usage = read_usage(model, bidirectional=family.bidirectional, has_head=has_head)
+        return Trace(model, context, forward, head, usage)

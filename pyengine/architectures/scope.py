@@ -133,11 +133,10 @@ class Scope:
         """An integer setting that may differ from block to block."""
         return self.settings.count_in_block(key, self.index, default, least)
 
-    def flags(self, key: str, period: int) -> list[bool]:
-        """A flag for each block, stated as a list or as a period."""
-        return self.settings.pattern(
-            key, self.settings.count("block_count", most=MAX_LAYERS), period
-        )
+    def flags(self, key: str, period: int, *, first: bool = False) -> list[bool]:
+        """A flag for each block, stated as a list or as the period of `periodic`."""
+        blocks = self.settings.count("block_count", most=MAX_LAYERS)
+        return self.settings.pattern(key, blocks, period, first=first)
 
     def has(self, name: str) -> bool:
         name = self.prefix + name

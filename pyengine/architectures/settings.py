@@ -81,12 +81,18 @@ class Settings:
             raise self.fault(key, value, f"a list of {length}")
         return value
 
-    def pattern(self, key: str, layers: int, period: int) -> list[bool]:
+    def texts(self, key: str) -> list[str]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+            raise self.fault(key, value, "a list of strings")
+        return value
+
+    def pattern(self, key: str, layers: int, period: int, *, first: bool = False) -> list[bool]:
         """A flag for each layer, stated as a list or as the period of `periodic`."""
         value = self.get(key, period)
         if isinstance(value, list):
             return [bool(each) for each in self.items(key, layers)]
-        return periodic(self._count(key, value, 0, MAX_WIDTH), layers)
+        return periodic(self._count(key, value, 0, MAX_WIDTH), layers, first=first)
 
     def choice(self, key: str, meanings: Mapping[Any, Choice], default: Any = None) -> Choice:
         """The meaning of a value, which is refused if it has none here."""
@@ -135,12 +141,14 @@ def unsupported(what: str, value: object, supported: Collection[object]) -> Unsu
     )
 
 
-def periodic(period: int, layers: int) -> list[bool]:
-    """True for all layers but the last of each period. A period of 0 never ends."""
-    return [period == 0 or (i + 1) % period != 0 for i in range(layers)]
+def periodic(period: int, layers: int, *, first: bool = False) -> list[bool]:
+    """True for all layers but the last, or the `first`, of each period. One of 0 never ends."""
+    return [period == 0 or (i if first else i + 1) % period != 0 for i in range(layers)]
 
 
-def shortest_pattern(flags: list[bool]) -> int | list[bool]:
+def shortest_pattern(flags: list[bool], *, first: bool = False) -> int | list[bool]:
     """The flags as a period where they have one, since llama.cpp reads little else."""
-    period = 0 if all(flags) else flags.index(False) + 1
-    return period if flags == periodic(period, len(flags)) else flags
+    periods = range(len(flags) + 1)
+    return next(
+        (each for each in periods if flags == periodic(each, len(flags), first=first)), flags
+    )

@@ -84,6 +84,10 @@ class ModelType:
     """Keys that its configs may state, but that transformers passes over."""
     fused_experts: bool = False
     """transformers cannot load its experts one by one."""
+    marker: str | None = None
+    """A key that is true in its configs, where another family has the same model_type."""
+    ignored: str | None = None
+    """A pattern for the start of the names of tensors that take no part in the results."""
     root: str = "model"
     blocks: str = "layers"
 
@@ -136,7 +140,7 @@ class ModelType:
             name = self.gguf_name(hub_name)
             if name is not None and name not in tensors:
                 tensors[name] = self.imported(tensor.renamed(name))
-            elif not is_irrelevant(hub_name):
+            elif not is_irrelevant(hub_name) and not self._is_ignored(hub_name):
                 tensors[hub_name] = tensor
         return tensors
 
@@ -154,11 +158,18 @@ class ModelType:
         return next(filter(None, (each.order(model, name) for each in self.translations)), None)
 
     def gguf_name(self, hub_name: str) -> str | None:
-        return _renamed(WRAPPING.sub("", hub_name), self._gguf_names)
+        return _renamed(self._bare(hub_name), self._gguf_names)
 
     def hub_name(self, name: str) -> str:
         bare = _renamed(name, self._hub_names)
         return f"{self.root}.{bare}" if bare and not bare.startswith("lm_head") else bare or name
+
+    def _bare(self, hub_name: str) -> str:
+        name = WRAPPING.sub("", hub_name).removeprefix(f"{self.root}.")
+        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+    def _is_ignored(self, hub_name: str) -> bool:
+        return bool(self.ignored and re.match(self.ignored, self._bare(hub_name)))
 
     @cached_property
     def _gguf_names(self) -> dict[str, str]:

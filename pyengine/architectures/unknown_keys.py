@@ -42,6 +42,10 @@ HARMLESS_IN_GGUF: Mapping[str, list[Any] | None] = {
     "attention.head_count_kv": ANY,
     "attention.value_length": ANY,
     "attention.value_length_swa": ANY,
+    "dense_2_feat_in": ANY,
+    "dense_2_feat_out": ANY,
+    "dense_3_feat_in": ANY,
+    "dense_3_feat_out": ANY,
     "expert_feed_forward_length": ANY,
     "expert_shared_feed_forward_length": ANY,
     "expert_used_count": ANY,
@@ -51,6 +55,7 @@ HARMLESS_IN_GGUF: Mapping[str, list[Any] | None] = {
     # Converters write these whether or not the model has the layer or the scaling that reads them.
     "attention.layer_norm_epsilon": ANY,
     "attention.layer_norm_rms_epsilon": ANY,
+    "classifier.activation": ANY,
     "rope.dimension_count_swa": ANY,
     "rope.freq_base_swa": ANY,
     "rope.scale_linear": ANY,

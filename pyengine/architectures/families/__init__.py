@@ -1,4 +1,4 @@
-"""One module for each family, named as GGUF names it.
+"""One module for each family, named as GGUF names it, with _ for -.
 
 A module defines `FAMILY`, and nothing else has to be told of it.
 """
@@ -16,13 +16,14 @@ from pyengine.architectures.translation import ModelType
 
 @cache
 def names() -> list[str]:
-    return sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
+    return sorted(path.stem.replace("_", "-") for path in Path(__file__).parent.glob("[a-z]*.py"))
 
 
 def find(architecture: object) -> Family:
     if architecture not in names():
         raise unsupported("architecture", architecture, names())
-    return cast(Family, importlib.import_module(f"{__name__}.{architecture}").FAMILY)
+    module = str(architecture).replace("-", "_")
+    return cast(Family, importlib.import_module(f"{__name__}.{module}").FAMILY)
 
 
 def model_types() -> Iterator[tuple[str, ModelType]]:

@@ -1,5 +1,6 @@
 """From token ids to vectors, and from vectors to logits."""
 
+from pyengine.architectures.layers.pooled import SCORER
 from pyengine.architectures.layers.rope import Context
 from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import MAX_POSITIONS
@@ -9,6 +10,7 @@ from pyengine.native.graph import Value
 
 TOKEN_TABLE = "token_embd.weight"
 POSITION_TABLE = "position_embd.weight"
+TYPE_TABLE = "token_types.weight"
 HEAD = "output.weight"
 # False in a model that was saved without its head. Without this key, it would pass for tied.
 HAS_HEAD = "has_head"
@@ -28,13 +30,19 @@ def embed_positions(model: Scope) -> Value:
     return model.embed(POSITION_TABLE, rows, model.width, by="position")
 
 
+def embed_types(model: Scope) -> Value:
+    """A learned vector for each text of a pair."""
+    return model.embed(TYPE_TABLE, model.rows(TYPE_TABLE), model.width, by="type")
+
+
 def learned_context(model: Scope) -> Context:
     trained = model.settings.count("context_length", most=MAX_POSITIONS)
     return Context(trained, trained)
 
 
 def has_head(model: Scope) -> bool:
-    return model.settings.flag(HAS_HEAD, True)
+    """llama.cpp's converter puts a reranker's scorer in the place of its head."""
+    return model.settings.flag(HAS_HEAD, not model.has(SCORER))
 
 
 def lm_head(x: Value, model: Scope, *, precise: bool = False) -> Value:

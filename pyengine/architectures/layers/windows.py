@@ -14,6 +14,8 @@ from pyengine.architectures.translation import Keys, Translation, hub_block_coun
 
 LENGTH = "attention.sliding_window"
 PATTERN = "attention.sliding_window_pattern"
+# Only a family's default: each period begins with its full block, and does not end with it.
+FULL_FIRST = "attention.sliding_window_full_first"
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 
@@ -36,7 +38,8 @@ def window(scope: Scope) -> int | None:
 
 def _sliding_blocks(model: Scope) -> list[bool]:
     windowed = window_length(model) > 0
-    return [windowed and flag for flag in model.flags(PATTERN, 0)]
+    flags = model.flags(PATTERN, 0, first=FULL_FIRST in model.settings.defaults)
+    return [windowed and flag for flag in flags]
 
 
 def hub_length(config: Settings) -> int:
