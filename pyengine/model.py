@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 
-from pyengine.arguments import check_count
 from pyengine.checkpoints import Checkpoint, Source
 from pyengine.library.fetching import open_headers
 from pyengine.native.graph import Floats
@@ -215,9 +214,18 @@ class Model:
         *,
         pooling: Pooling | None = None,
         dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
     ) -> Floats:
-        """float32 [len(texts), width], each row of length 1. The default pooling is the model's."""
-        return self._embedder(pooling, dimensions)(self._feeder(), texts)
+        """float32 [len(texts), width], each row of length 1. The default pooling is the model's.
+
+        `prompt_name` chooses one of the model's prompts, such as "query". A text that is too long
+        is an error, unless `truncate` asks for its end to be cut off.
+        """
+        from pyengine.tasks.embedding import Embedder
+
+        embed = Embedder(self._parts.blueprint.network, pooling, dimensions, prompt_name, truncate)
+        return embed(self._feeder(), texts)
 
     def embed_job(
         self,
@@ -225,10 +233,44 @@ class Model:
         *,
         pooling: Pooling | None = None,
         dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
     ) -> Job[Floats]:
         """`embed` in the background, to be awaited or cancelled."""
+        from pyengine.tasks.embedding import Embedder
+
+        embed = Embedder(self._parts.blueprint.network, pooling, dimensions, prompt_name, truncate)
         feeder = self._feeder()
-        return Job(feeder, partial(self._embedder(pooling, dimensions), feeder, texts))
+        return Job(feeder, partial(embed, feeder, texts))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """float32 [len(documents)]: the model's logit for each, higher for a better answer."""
+        from pyengine.tasks.reranking import Reranker
+
+        rerank = Reranker(self._parts.blueprint.network, query, instruction, truncate)
+        return rerank(self._feeder(), documents)
+
+    def rerank_job(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> Job[Floats]:
+        """`rerank` in the background, to be awaited or cancelled."""
+        from pyengine.tasks.reranking import Reranker
+
+        rerank = Reranker(self._parts.blueprint.network, query, instruction, truncate)
+        feeder = self._feeder()
+        return Job(feeder, partial(rerank, feeder, documents))
 
     def verify(self) -> None:
         """Raise ModelFileError if the model's files have changed since it was loaded."""
@@ -270,13 +312,6 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _embedder(self, pooling: Pooling | None, dimensions: int | None) -> Callable[..., Floats]:
-        from pyengine.tasks import embedding
-
-        chosen = embedding.chosen_pooling(pooling, self._parts.blueprint.network.pooling)
-        check_count("dimensions", dimensions, self.info.width)
-        return partial(embedding.embed, pooling=chosen, dimensions=dimensions or self.info.width)
 
     def _feeder(self) -> Feeder:
         return Feeder(self._calls, self._parts.inputs)

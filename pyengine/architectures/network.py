@@ -18,9 +18,9 @@ from pyengine.architectures.tensors import Order
 from pyengine.architectures.usage import USUAL_LENGTH, Usage, read_usage
 from pyengine.checkpoints import Tensor
 from pyengine.errors import UnsupportedModelError
+from pyengine.native.plan import PACKED_ROWS
 
 DECODER_ROWS = 128
-ENCODER_ROWS = 256  # short texts are packed up to this
 
 
 class Trace(NamedTuple):
@@ -120,7 +120,7 @@ class Network:
 
     def step_rows(self, context_length: int) -> int:
         """The most tokens in a step, which for an encoder must hold a whole text."""
-        return max(context_length, ENCODER_ROWS) if self.family.bidirectional else DECODER_ROWS
+        return max(context_length, PACKED_ROWS) if self.family.bidirectional else DECODER_ROWS
 
     @cached_property
     def variant(self) -> str:

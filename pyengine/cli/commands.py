@@ -25,6 +25,11 @@ COMMANDS = {
         ("serve -m model.gguf --port 8000", "serve -m talk=chat.gguf -m find=embedder.gguf"),
         "--model --host --port --api-key --name --context-length --memory-limit --threads",
     ),
+    "embed": Command(
+        "turn lines of text into vectors, for search",
+        ("embed passages.txt --out vectors.npy",),
+        "--model --out --prompt-name --dimensions --truncate --threads",
+    ),
     "pull": Command(
         "fetch a model from the hub, or bring it up to date",
         ("pull HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M",),

@@ -52,6 +52,7 @@ def _rows(info: pyengine.ModelInfo, limited: bool) -> list[tuple[str, ...]]:
     return [
         ("name", info.name),
         ("architecture", f"{info.architecture}, {info.layers} layers of width {info.width}"),
+        ("kind", info.kind),
         ("container", info.container),
         ("parameters", f"{info.parameters:,}"),
         ("tensors", ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items())),

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pyengine.architectures import Network
 from pyengine.architectures.export import as_gguf
+from pyengine.architectures.layers.embeddings import HEAD, TOKEN_TABLE, TYPE_TABLE
+from pyengine.architectures.layers.pooled import SCORER
 from pyengine.checkpoints import Checkpoint, Tensor
 from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
 from pyengine.conversion.encoding import Recoding, commonest_type
 from pyengine.conversion.output import Layout
 from pyengine.conversion.recipes import RECIPES, Recipe, is_matrix, matrix_types
 from pyengine.sampling import GGUF_KEYS, SUPPRESSED_KEY, recommended_options, suppressed_tokens
-from pyengine.text import Tokenizer, gguf_metadata
+from pyengine.text import Tokenizer, gguf_metadata, judging
 
 FILE_TYPE = "general.file_type"
 FILE_TYPES = {"F32": 0} | {recipe.base: recipe.file_type for recipe in RECIPES.values()}
@@ -26,6 +29,8 @@ def gguf_layout(
     network: Network, tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe | None
 ) -> Layout:
     network = as_gguf(network)
+    if network.usage.judges and not network.pooled_head:
+        network = with_scorer(network, tokenizer)
     types = matrix_types(network, recipe) if recipe else {}
     recodings = [
         Recoding(tensor.renamed(name), types.get(name) or kept_type(tensor))
@@ -71,7 +76,22 @@ def with_tokenizer(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
     fill_in = {key: value for key, value in metadata.items() if FILL_IN_KEY.fullmatch(key)}
     if fill_in and metadata.get("tokenizer.ggml.tokens") == list(tokenizer.vocabulary.tokens):
         kept |= fill_in
-    return kept | gguf_metadata(tokenizer, network.vocabulary_size, network.architecture)
+    encoder = network.family.bidirectional
+    keys = gguf_metadata(tokenizer, network.vocabulary_size, network.architecture, encoder=encoder)
+    if TYPE_TABLE in network.tensors:
+        keys["tokenizer.ggml.token_type_count"] = network.model.rows(TYPE_TABLE)
+    if network.usage.judges:
+        keys["tokenizer.chat_template.rerank"] = judging.TEMPLATE
+        keys["tokenizer.chat_templates"] = sorted({*tokenizer.templates, "rerank"} - {"default"})
+    return kept | keys
+
+
+def with_scorer(network: Network, tokenizer: Tokenizer) -> Network:
+    """llama.cpp wants a judge's head cut down to its rows for yes and no."""
+    tensors = dict(network.tensors)
+    head = tensors.pop(HEAD, None) or tensors[TOKEN_TABLE]
+    rows = [head[token].floats() for token in judging.answer_tokens(tokenizer)]
+    return replace(network, tensors=tensors | {SCORER: Tensor.from_array(SCORER, np.stack(rows))})
 
 
 def sampling_keys(checkpoint: Checkpoint, vocabulary_size: int) -> dict[str, Any]:

@@ -32,9 +32,18 @@ def hub_layout(
         "generation_config.json": special | sampling_settings(checkpoint, network.vocabulary_size),
         "tokenizer_config.json": tokenizer_config(tokenizer.vocabulary),
     }
-    if network.pooling:
+    if network.usage.judges:
+        documents["config.json"]["_name_or_path"] = "Qwen3-Reranker"  # by which it is known
+    elif network.pooling:
         mode = "lasttoken" if network.pooling == "last" else network.pooling
-        documents["1_Pooling/config.json"] = {"pooling_mode": mode}
+        documents["1_Pooling/config.json"] = {
+            "pooling_mode": mode,
+            "include_prompt": network.usage.pools_prompt,
+        }
+        documents["config_sentence_transformers.json"] = {
+            "prompts": network.usage.prompts,
+            "default_prompt_name": network.usage.default_prompt,
+        }
     companions = {name: as_json(document) for name, document in documents.items()}
     companions["tokenizer.json"] = tokenizer_json(tokenizer.vocabulary).encode()
     header = safetensors_header([recoding.result for recoding in recodings])

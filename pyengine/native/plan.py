@@ -14,7 +14,9 @@ from pyengine.native.weights import stored_bytes
 
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-MOST_PACKED = 32  # texts that the scheduler puts in one step of an encoder
+# An encoder's step takes short texts up to so many tokens, whose values then stay in the cache.
+PACKED_ROWS = 256
+MOST_PACKED = 32  # texts
 
 
 class Place(NamedTuple):

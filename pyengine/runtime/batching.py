@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from pyengine.native import Segment
+from pyengine.native.plan import MOST_PACKED, PACKED_ROWS
 from pyengine.runtime.insets import block_around, with_insets
 from pyengine.runtime.runner import MOST_LOGIT_ROWS, Outputs
 from pyengine.runtime.turns import Call, Entry
@@ -23,8 +24,10 @@ class Batch(NamedTuple):
 class Batcher:
     """A stream is a request that has one token left to compute; any other has a prompt."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, *, stateless: bool = False) -> None:
+        """A `stateless` model is an encoder, which takes each text in one piece."""
         self.steps = 0
+        self._stateless = stateless
         self._rows = rows
         self._last_steps: dict[Outputs, int] = {}
         self._prefill_steps: Counter[Outputs] = Counter()
@@ -36,6 +39,8 @@ class Batcher:
         outputs = min((e.outputs for e in ready), key=lambda each: self._last_steps.get(each, 0))
         self._last_steps[outputs] = self.steps
         peers = [each for each in ready if each.outputs == outputs]
+        if self._stateless:
+            return Batch(_packed(self._ordered(peers, outputs)), outputs, decoding=False)
         prompts = [each for each in peers if each.backlog > 1]
         most_streams = min(MOST_LOGIT_ROWS, self._rows) - min(len(prompts), _MOST_RESERVED_ROWS)
         streams = _in_turn([each for each in peers if each.backlog == 1], max(1, most_streams))
@@ -86,6 +91,20 @@ class Batcher:
                 room -= end - start
                 output_room -= max(0, end - request.next_wanted)
         return counts
+
+
+def _packed(entries: list[Entry]) -> dict[Entry, Segment]:
+    """The first text, however long, and those that fit beside it."""
+    segments: dict[Entry, Segment] = {}
+    room = PACKED_ROWS
+    for entry in entries:
+        request = entry.request
+        length = len(request.tokens)
+        if not segments or (length <= room and len(segments) < MOST_PACKED):
+            wanted = length - request.next_wanted
+            segments[entry] = Segment(request.tokens, 0, wanted, token_types=request.token_types)
+            room -= length
+    return segments
 
 
 def _in_turn(streams: list[Entry], most: int) -> list[Entry]:

@@ -20,13 +20,15 @@ from pyengine.runtime.state import State
 
 T = TypeVar("T")
 R = TypeVar("R")
+NOT_FINITE = "The model's outputs are not finite: its weights are damaged, so fetch it again."
 
 
 class Feed(NamedTuple):
     """Asks for the outputs of the last `wanted` tokens.
 
     `receive(position, rows)` gets them in order, a few at a time, on the engine thread. `rows[i]`
-    is the output at `tokens[position + i]`, and is valid only during the call.
+    is the output at `tokens[position + i]`, and is valid only during the call. An encoder
+    gives those of its first `wanted` tokens, all at once.
     """
 
     tokens: Sequence[int]
@@ -35,6 +37,7 @@ class Feed(NamedTuple):
     output: Output = "logits"
     cache: bool = True
     subject: str = THE_INPUT  # what an error calls the tokens
+    token_types: Sequence[int] = ()
 
 
 # A text's feeds, which may be made lazily, and what gives its result once they are computed.
@@ -55,11 +58,17 @@ class Feeder:
         """Compute the feeds, which are drawn a window at a time, and wait for them all."""
         self._new_batch().run((map(self._request, feeds), lambda: None))
 
-    def run_each(self, texts: Iterable[T], prepare: Callable[[T], Task[R]]) -> list[R]:
-        """A result for each text, as `Batch.run_each` gives them."""
+    def run_each(
+        self, texts: Iterable[T], prepare: Callable[[T], Task[R]], *, any_length: bool = False
+    ) -> list[R]:
+        """A result for each text, as `Batch.run_each` gives them.
+
+        With `any_length`, huge texts are for `prepare` to refuse or to cut.
+        """
 
         def work(text: T) -> Work[R]:
-            self.inputs.refuse_far_too_long([text])
+            if not any_length:
+                self.inputs.refuse_far_too_long([text])
             feeds, finish = prepare(text)
             return map(self._request, feeds), finish
 
@@ -97,14 +106,13 @@ class FeedRequest(ChargedRequest):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed.tokens, len(feed.tokens) - feed.wanted, feed.cache)
         self.output = feed.output
+        self.token_types = feed.token_types
         self.complete = feed.wanted == 0
         self._receive = feed.receive
 
     def receive(self, state: State, segment: Segment, rows: Floats) -> None:
         if not all_finite(rows):
-            raise ModelFileError(
-                "The model's outputs are not finite: its weights are damaged, so fetch it again."
-            )
+            raise ModelFileError(NOT_FINITE)
         self._receive(self.next_wanted, rows)
         self.next_wanted += len(rows)
         self.complete = self.next_wanted == len(self.tokens)

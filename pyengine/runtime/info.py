@@ -45,6 +45,7 @@ class ModelInfo:
     threads: int
     assumed: list[str]  # hyperparameters that the file lacks, for which defaults stand in
     notes: list[str]  # what the user should know, such as a build without OpenMP
+    kind: str = "chat"  # what it is for: "chat", "embedder" or "reranker"
     memory_budget: int = 0  # bytes: memory_limit, or else what the device can spare
     fitting_context: int = 0  # the tokens that fit the budget beside the weights
     fits: bool = True  # whether those are the chosen context, or else at least 256

@@ -71,6 +71,7 @@ class Request(ABC):
     output: Output = "logits"
     side_outputs: tuple[Output, ...] = ()  # from the same steps, for `receive_side_outputs`
     insets: Sequence[Inset] = ()  # the parts of the prompt that are not causal text, in order
+    token_types: Sequence[int] = ()  # for an encoder, which text of a pair each token is of
     boundaries: Sequence[int] = ()  # where the prompt's messages end
     cache_scope: str | None = None  # state is shared only among requests of one scope
     owner: object = None  # requests of one owner share a turn; by default, those of one `submit`

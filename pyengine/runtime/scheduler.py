@@ -47,7 +47,7 @@ class Scheduler:
         self._prefixes = PrefixCache(prefix_budget)
         self.pool = Pool(limit, self._prefixes.evict, runner.allocator)
         self._reuse = Reuse(self._prefixes, store, self.pool)
-        self._batcher = Batcher(runner.rows)
+        self._batcher = Batcher(runner.rows, stateless=not runner.layout.block_bytes)
         self._refusal: Exception | None = None
         self._forget_requests()
 

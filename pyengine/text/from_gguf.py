@@ -1,5 +1,6 @@
 """Reading a vocabulary from GGUF metadata."""
 
+import base64
 import json
 import logging
 from array import array
@@ -10,8 +11,9 @@ from typing import Any
 
 from pyengine.errors import ModelFileError, UnsupportedModelError
 from pyengine.text.pre_tokenizers import GEMMA4, PRE_TOKENIZERS
-from pyengine.text.splitting import SPACE, Splitting, sentencepiece_splitting
+from pyengine.text.splitting import SPACE, Splitting, Step, sentencepiece_splitting
 from pyengine.text.vocabulary import Kind, Vocabulary
+from pyengine.text.wordpiece import bert_splitting, with_marks, wordpiece_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +32,13 @@ EXTRAS_KEY = "tokenizer.pyengine.extras"
 EXTRA_FIELDS: dict[str, Callable[[Any], Any]] = {
     "prefix_ids": lambda ids: tuple(map(index, ids)),
     "suffix_ids": lambda ids: tuple(map(index, ids)),
+    "separator_ids": lambda ids: tuple(map(index, ids)),
+    "pair_type": index,
     "strips_left": lambda ids: frozenset(map(index, ids)),
     "strips_right": lambda ids: frozenset(map(index, ids)),
     "roles": lambda roles: {role: index(roles[role]) for role in ROLE_KEYS if role in roles},
 }
+NFC = {"type": "NFC"}
 END_KEYS = ("eot_token_id", "eom_token_id")
 _FILL_IN_END_KEYS = ("fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
 
@@ -99,10 +104,14 @@ def _merged(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
             "pass the model's hub id or folder as tokenizer"
         )
     rule = PRE_TOKENIZERS[name]
-    adds_space = keys.get("metaspace.prepend_scheme") == "first"
+    splitting = rule.splitting
+    if keys.get("metaspace.prepend_scheme") == "first":
+        splitting = _with_space_first(splitting)
+    if keys.get("normalizer.nfc") and not splitting.normalizer:
+        splitting = replace(splitting, normalizer=NFC)
     return Vocabulary(
         **fields,
-        splitting=_with_space_first(rule.splitting) if adds_space else rule.splitting,
+        splitting=splitting,
         merges=keys.get("merges"),
         whole_words=rule.whole_words,
         add_bos=bool(keys.get("add_bos_token", rule.add_bos)),
@@ -134,6 +143,38 @@ def _gemma4(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
     )
 
 
+def _wordpiece(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    tokens = with_marks(fields["tokens"], fields["kinds"])
+    # Older files do not say whether case counts, but only a cased vocabulary has capitals.
+    lowercase = bool(keys.get("normalizer.lowercase", "A" not in tokens))
+    strip_accents = bool(keys.get("normalizer.strip_accents", lowercase))
+    splitting = bert_splitting(lowercase=lowercase, strip_accents=strip_accents, chinese=True)
+    return wordpiece_vocabulary(tokens, splitting, fields)
+
+
+def _unigram(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    return Vocabulary(
+        **fields | {"add_eos": bool(keys.get("add_eos_token", True))},
+        splitting=unigram_splitting(keys),
+        scores=array("f", keys["scores"]),
+        unigram=True,
+        add_bos=bool(keys.get("add_bos_token", "bos" in fields["roles"])),
+    )
+
+
+def unigram_splitting(keys: Mapping[str, Any]) -> Splitting:
+    normalizer = None
+    if table := bytes(keys.get("precompiled_charsmap", b"")):
+        encoded = base64.b64encode(table).decode()
+        normalizer = {"type": "Precompiled", "precompiled_charsmap": encoded}
+    steps: list[Step] = []
+    if keys.get("remove_extra_whitespaces"):
+        steps.append({"type": "WhitespaceSplit"})
+    scheme = "always" if keys.get("add_space_prefix", True) else "never"
+    steps.append({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme})
+    return Splitting(normalizer, {"type": "Sequence", "pretokenizers": steps})
+
+
 def _is_phi3(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> bool:
     """Some exports restate Phi-3 as a Llama. Its spare tokens still give it away."""
     spares = vocabulary.tokens[32002:32003] == ["<|placeholder1|>"]
@@ -146,4 +187,10 @@ def _phi3_stripping(vocabulary: Vocabulary) -> frozenset[int]:
     return frozenset(t for t in added if vocabulary.tokens[t] not in ("<s>", "<|endoftext|>"))
 
 
-_MODELS = {"gpt2": _merged, "llama": _sentencepiece, "gemma4": _gemma4}
+_MODELS = {
+    "gpt2": _merged,
+    "llama": _sentencepiece,
+    "gemma4": _gemma4,
+    "bert": _wordpiece,
+    "t5": _unigram,
+}

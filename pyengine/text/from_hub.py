@@ -13,12 +13,14 @@ from pyengine.text.pre_tokenizers import PRE_TOKENIZERS
 from pyengine.text.sentencepiece import sentencepiece_vocabulary
 from pyengine.text.splitting import SPACE, Splitting, Step, flattened
 from pyengine.text.vocabulary import BYTE_SPELLING, Kind, Vocabulary, padding
+from pyengine.text.wordpiece import CONTINUES, bert_splitting, wordpiece_vocabulary
 
 logger = logging.getLogger(__name__)
 
 Json = Mapping[str, Any]
 
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+_ALGORITHMS = ("BPE", "Unigram", "WordPiece")
 _MOST_TOKENS = 2**22
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 
@@ -55,10 +57,13 @@ def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
     elif (merges := checkpoint.read_file("merges.txt")) is not None:
         with parsing(f"vocab.json or merges.txt of {checkpoint.name}"):
             vocabulary = _from_merges(checkpoint, merges.decode("utf-8-sig"), config)
+    elif (listing := checkpoint.read_file("vocab.txt")) is not None:
+        with parsing(f"vocab.txt of {checkpoint.name}"):
+            return _from_listing(listing.decode("utf-8-sig"), config)
     else:
         raise ModelFileError(
-            f"{checkpoint.name} has no tokenizer.json, tokenizer.model, or vocab.json with "
-            "merges.txt; pass a tokenizer's path or hub id as tokenizer"
+            f"{checkpoint.name} has no tokenizer.json, tokenizer.model, vocab.txt, or vocab.json "
+            "with merges.txt; pass a tokenizer's path or hub id as tokenizer"
         )
     return replace(
         vocabulary,
@@ -69,15 +74,12 @@ def _read_tokens(checkpoint: Checkpoint, config: Json) -> Vocabulary:
 
 def _from_description(description: Json) -> Vocabulary:
     model = description["model"]
-    algorithm = model.get("type", "BPE" if "merges" in model else "WordPiece")
-    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        algorithm += " with word markers"
-    if algorithm not in ("BPE", "Unigram"):
-        raise UnsupportedModelError(
-            f"the tokenizer model {algorithm!r} is not supported; supported: BPE, Unigram"
-        )
+    algorithm = _algorithm(model)
     merges = scores = None
-    if algorithm == "BPE":
+    if algorithm == "WordPiece":
+        tokens, kinds = _by_id(model["vocab"])
+        unknown = model["vocab"][model["unk_token"]]
+    elif algorithm == "BPE":
         tokens, kinds = _by_id(model["vocab"])
         merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
         unknown = model["vocab"].get(model.get("unk_token"))
@@ -96,21 +98,38 @@ def _from_description(description: Json) -> Vocabulary:
         merges=merges,
         scores=scores,
         unigram=algorithm == "Unigram",
+        wordpiece=algorithm == "WordPiece",
         whole_words=bool(model.get("ignore_merges")),
         fuses_unknown=algorithm == "Unigram" or bool(model.get("fuse_unk")),
         roles={} if unknown is None else {"unk": unknown},
     )
-    _check_spaces(vocabulary.splitting)  # and steps that cannot be run are refused now
+    _check_spaces(vocabulary)  # and steps that cannot be run are refused now
     added = description.get("added_tokens", ())
     normalized = frozenset(entry["id"] for entry in added if entry.get("normalized"))
     vocabulary = replace(_with_added(vocabulary, added), normalized=normalized)
     return _with_frame(vocabulary, description.get("post_processor"))
 
 
-def _check_spaces(splitting: Splitting) -> None:
+def _algorithm(model: Json) -> str:
+    untyped = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    algorithm: str = model.get("type", untyped)
+    usual_prefix = CONTINUES if algorithm == "WordPiece" else ""
+    prefix = model.get("continuing_subword_prefix", usual_prefix) or ""
+    if prefix != usual_prefix or model.get("end_of_word_suffix"):
+        algorithm += " with word markers"
+    if algorithm not in _ALGORITHMS:
+        raise UnsupportedModelError(
+            f"the tokenizer model {algorithm!r} is not supported; "
+            f"supported: {', '.join(_ALGORITHMS)}"
+        )
+    return algorithm
+
+
+def _check_spaces(vocabulary: Vocabulary) -> None:
     """The file's decoder is not run: text is what the tokens spell, with ▁ for a space."""
-    spelled = "".join(splitting.words("a a"))
-    if not splitting.byte_level and " " not in spelled.replace(SPACE, " "):
+    spelled = "".join(vocabulary.splitting.words("a a"))
+    implied = vocabulary.wordpiece or vocabulary.splitting.byte_level
+    if not implied and " " not in spelled.replace(SPACE, " "):
         logger.warning("the tokenizer spells 'a a' as %r, so decoded text lacks spaces", spelled)
 
 
@@ -131,6 +150,20 @@ def _checked_size(ids: Iterable[int]) -> int:
     if min(ids) < 0 or max(ids) >= _MOST_TOKENS:
         raise ValueError(f"its token ids are not within 0 to {_MOST_TOKENS - 1}")
     return max(ids) + 1
+
+
+def _pair_fields(post_processor: Step | None) -> dict[str, Any]:
+    """What a template puts between two texts. The other post-processors do the usual."""
+    for step in flattened(post_processor):
+        texts = [at for at, part in enumerate(step.get("pair", ())) if "Sequence" in part]
+        if len(texts) == 2:
+            *between, second = step["pair"][texts[0] + 1 : texts[1] + 1]
+            specials = (step["special_tokens"][part["SpecialToken"]["id"]] for part in between)
+            return {
+                "separator_ids": tuple(token for each in specials for token in each["ids"]),
+                "pair_type": int(second["Sequence"]["type_id"]),
+            }
+    return {}
 
 
 def _with_frame(vocabulary: Vocabulary, post_processor: Step | None) -> Vocabulary:
@@ -155,6 +188,7 @@ def _with_frame(vocabulary: Vocabulary, post_processor: Step | None) -> Vocabula
         add_eos=bool(after),
         prefix_ids=tuple(before),
         suffix_ids=tuple(after),
+        **_pair_fields(post_processor),
     )
 
 
@@ -167,6 +201,15 @@ def _as_transformers_runs_it(vocabulary: Vocabulary, config: Json) -> Vocabulary
         scheme = "never"
     step = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
     return replace(vocabulary, splitting=Splitting(None, step))
+
+
+def _from_listing(listing: str, config: Json) -> Vocabulary:
+    splitting = bert_splitting(
+        lowercase=config.get("do_lower_case", True),
+        strip_accents=config.get("strip_accents"),
+        chinese=config.get("tokenize_chinese_chars", True),
+    )
+    return wordpiece_vocabulary(re.split("\r?\n", listing.rstrip("\r\n")), splitting, {})
 
 
 def _from_merges(checkpoint: Checkpoint, merges: str, config: Json) -> Vocabulary:

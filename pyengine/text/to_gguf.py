@@ -1,19 +1,30 @@
 """Stating a tokenizer and its templates as GGUF metadata."""
 
+import base64
 import json
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pyengine.errors import UnsupportedModelError
-from pyengine.text.from_gguf import END_KEYS, EXTRAS_KEY, PREFIX, ROLE_KEYS, TEMPLATE_KEY
+from pyengine.text.from_gguf import (
+    END_KEYS,
+    EXTRAS_KEY,
+    NFC,
+    PREFIX,
+    ROLE_KEYS,
+    TEMPLATE_KEY,
+    unigram_splitting,
+)
 from pyengine.text.pre_tokenizers import GEMMA4, PRE_TOKENIZERS
-from pyengine.text.splitting import SPACE
+from pyengine.text.splitting import SPACE, flattened
 from pyengine.text.tokenizer import Tokenizer
 from pyengine.text.vocabulary import Kind, Vocabulary
+from pyengine.text.wordpiece import bert_splitting, with_spaces
 
 logger = logging.getLogger(__name__)
 
@@ -27,21 +38,26 @@ _PROBE = (
 _SHOWN = re.compile(
     r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>'
 )
+_CANNOT_NORMALIZE = "GGUF cannot state how this tokenizer normalizes text"
 _CONTROL = re.compile(r"<[|｜].+[|｜]>")
 
 
-def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> dict[str, Any]:
+def gguf_metadata(
+    tokenizer: Tokenizer, size: int, architecture: str = "", *, encoder: bool = False
+) -> dict[str, Any]:
     """The `tokenizer.*` keys for a model whose embedding has `size` rows.
 
     Values are str, bool, np.uint32, lists of str, or arrays of np.int32 or np.float32.
     """
     vocabulary = tokenizer.vocabulary.resized(size)
-    if vocabulary.unigram:
-        raise UnsupportedModelError("a unigram tokenizer cannot be written to GGUF; only BPE can")
     if respelled := vocabulary.respelled():
         logger.warning("GGUF cannot state that the added tokens %s are normalized", respelled[:9])
     keys: dict[str, Any] = {"tokens": list(vocabulary.tokens), "token_type": _kinds(vocabulary)}
-    if vocabulary.splitting.byte_level:
+    if vocabulary.wordpiece:
+        keys |= _wordpiece(vocabulary)
+    elif vocabulary.unigram:
+        keys |= _unigram(vocabulary)
+    elif vocabulary.splitting.byte_level:
         keys |= {
             "model": "gpt2",
             "pre": _pre_tokenizer(vocabulary),
@@ -61,10 +77,62 @@ def gguf_metadata(tokenizer: Tokenizer, size: int, architecture: str = "") -> di
         logger.warning("GGUF has no room for the end tokens %s", unspelled[len(END_KEYS) :])
     keys |= dict(zip(END_KEYS, map(np.uint32, unspelled), strict=False))
     keys |= {"add_bos_token": vocabulary.add_bos, "add_eos_token": vocabulary.add_eos}
+    extras = _extras(vocabulary, architecture == "phi3" and keys["model"] == "llama")
+    if encoder:
+        keys |= _encoder_keys(vocabulary)
+        extras |= _pair_extras(vocabulary)
     metadata = {PREFIX + key: value for key, value in keys.items()} | _templates(vocabulary)
-    if extras := _extras(vocabulary, architecture == "phi3" and keys["model"] == "llama"):
+    if extras:
         metadata[EXTRAS_KEY] = json.dumps(extras)
     return metadata
+
+
+def _wordpiece(vocabulary: Vocabulary) -> dict[str, Any]:
+    cut = vocabulary.splitting.words
+    lowercase = cut("A") == ["a"]
+    strip_accents = cut("é") == ["e"]
+    stated = bert_splitting(lowercase=lowercase, strip_accents=strip_accents, chinese=True)
+    if stated.words(_PROBE) != cut(_PROBE):
+        raise UnsupportedModelError(_CANNOT_NORMALIZE)
+    return {
+        "model": "bert",
+        "tokens": with_spaces(vocabulary.tokens, vocabulary.kinds),
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": strip_accents,
+    }
+
+
+def _unigram(vocabulary: Vocabulary) -> dict[str, Any]:
+    splitting = vocabulary.splitting
+    keys: dict[str, Any] = {
+        "model": "t5",
+        "pre": "default",
+        "scores": _scores(vocabulary),
+        "add_space_prefix": splitting.adds_space,
+        "remove_extra_whitespaces": splitting.words("a  b") == splitting.words("a b"),
+    }
+    for step in flattened(splitting.normalizer):
+        if table := step.get("precompiled_charsmap"):
+            keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
+    if "".join(unigram_splitting(keys).words(_PROBE)) != "".join(splitting.words(_PROBE)):
+        raise UnsupportedModelError(_CANNOT_NORMALIZE)
+    return keys
+
+
+def _encoder_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    keys: dict[str, Any] = {"add_sep_token": len(vocabulary.separator) > 1}
+    if vocabulary.separator:
+        keys[ROLE_KEYS["sep"]] = np.uint32(vocabulary.separator[-1])
+    if vocabulary.splitting.normalizer == NFC:
+        keys["normalizer.nfc"] = True
+    return keys
+
+
+def _pair_extras(vocabulary: Vocabulary) -> dict[str, Any]:
+    usual = replace(vocabulary, separator_ids=(), pair_type=None)
+    if (usual.separator, usual.second_type) == (vocabulary.separator, vocabulary.second_type):
+        return {}
+    return {"separator_ids": vocabulary.separator, "pair_type": vocabulary.second_type}
 
 
 def _stated_roles(vocabulary: Vocabulary) -> dict[str, int]:
@@ -115,7 +183,7 @@ def _pre_tokenizer(vocabulary: Vocabulary) -> str:
 def _spaces(vocabulary: Vocabulary) -> dict[str, Any]:
     splitting = vocabulary.splitting
     if "".join(splitting.words(_PROBE)).removeprefix(SPACE) != _PROBE.replace(" ", SPACE):
-        raise UnsupportedModelError("GGUF cannot state how this tokenizer normalizes text")
+        raise UnsupportedModelError(_CANNOT_NORMALIZE)
     tokens = list(vocabulary.tokens)
     for token in vocabulary.ids_of(Kind.USER_DEFINED):
         tokens[token] = tokens[token].replace(SPACE, " ")

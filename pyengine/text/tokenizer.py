@@ -9,6 +9,7 @@ from pyengine.text.added import AddedTokens
 from pyengine.text.splitting import LETTER_TO_BYTE, SPACE
 from pyengine.text.vocabulary import SILENT, Kind, Vocabulary
 from pyengine.text.word_encoder import WordEncoder
+from pyengine.text.wordpiece import CONTINUES
 
 EndTokens = int | str | Iterable[int | str]
 
@@ -95,7 +96,8 @@ class Tokenizer:
         ]
         shown = [token for token in tokens if special or not self.is_control(token)]
         text = b"".join(map(self.token_bytes, shown)).decode(errors="replace")
-        return text.removeprefix(" ") if self.vocabulary.splitting.adds_space else text
+        spaced = self.vocabulary.wordpiece or self.vocabulary.splitting.adds_space
+        return text.removeprefix(" ") if spaced else text
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, or a control token's spelling."""
@@ -104,6 +106,9 @@ class Tokenizer:
         spelling = self._respelled.get(token, vocabulary.tokens[token])
         if kind == Kind.BYTE:
             return bytes.fromhex(spelling[3:-1])
+        if vocabulary.wordpiece:
+            continues = spelling.startswith(CONTINUES)
+            return (spelling.removeprefix(CONTINUES) if continues else f" {spelling}").encode()
         if kind not in SILENT and not vocabulary.splitting.byte_level:
             return spelling.replace(SPACE, " ").encode()
         if kind == Kind.NORMAL:

@@ -42,6 +42,7 @@ class Vocabulary:
     merges: Sequence[str] | None = None
     scores: Sequence[float] | None = None
     unigram: bool = False  # the scores are a unigram model's, and nothing is joined
+    wordpiece: bool = False  # each word is cut into the longest tokens that fit, from its start
     whole_words: bool = False  # a word that is a token is taken without joining
     whole_line_breaks: bool = False  # likewise, but only a run of line breaks
     fuses_unknown: bool = True  # a run of unknown characters is one unknown token
@@ -60,6 +61,9 @@ class Vocabulary:
     # What is added in place of BOS and of EOS, where a tokenizer names other tokens for that.
     prefix_ids: tuple[int, ...] = ()
     suffix_ids: tuple[int, ...] = ()
+    # What parts the two texts of a pair, and the second's token type, if that is not the usual.
+    separator_ids: tuple[int, ...] = ()
+    pair_type: int | None = None
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", "tool_use"...
 
     def __post_init__(self) -> None:
@@ -68,7 +72,7 @@ class Vocabulary:
             if column is not None and len(column) != size:
                 raise ModelFileError(f"the tokenizer has {size} tokens but {len(column)} {name}")
         ends = [("end", token) for token in self.end_tokens]
-        frame = [("added", token) for token in self.prefix_ids + self.suffix_ids]
+        frame = [("added", each) for each in self.prefix_ids + self.suffix_ids + self.separator_ids]
         for role, token in [*self.roles.items(), *ends, *frame]:
             if not 0 <= token < size:
                 raise ModelFileError(f"the {role} token {token} is not among the {size} tokens")
@@ -85,6 +89,17 @@ class Vocabulary:
     def suffix(self) -> list[int]:
         """The tokens that go after a text."""
         return self._added(self.suffix_ids, "eos") if self.add_eos else []
+
+    @property
+    def separator(self) -> list[int]:
+        """The tokens between two texts. RoBERTa, known by its </s>, doubles the end of a text."""
+        doubles = [self.tokens[token] for token in self.suffix] == ["</s>"]
+        return list(self.separator_ids) or self.suffix * (2 if doubles else 1)
+
+    @property
+    def second_type(self) -> int:
+        """The token type of a pair's second text: 1 as in BERT, or 0 as in RoBERTa."""
+        return int(len(self.separator) == 1) if self.pair_type is None else self.pair_type
 
     def _added(self, ids: tuple[int, ...], role: str) -> list[int]:
         return list(ids) or ([self.roles[role]] if role in self.roles else [])

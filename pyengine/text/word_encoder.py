@@ -13,7 +13,7 @@ from typing import Any
 
 from pyengine.text.merging import Index, Merger
 from pyengine.text.splitting import BYTE_LETTERS, SPACE
-from pyengine.text.vocabulary import Kind, Vocabulary
+from pyengine.text.vocabulary import SILENT, Kind, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +72,8 @@ class WordEncoder:
 
     def _tokens(self, word: str) -> list[int]:
         vocabulary = self._vocabulary
+        if vocabulary.wordpiece:
+            return [piece.id for piece in self._wordpiece.tokenize(word)]
         if vocabulary.unigram:
             return self._unigram_tokens(word)
         whole = vocabulary.whole_words or (vocabulary.whole_line_breaks and word.startswith("\n"))
@@ -89,6 +91,16 @@ class WordEncoder:
             else:
                 tokens.append(token)
         return tokens
+
+    @cached_property
+    def _wordpiece(self) -> Any:
+        from tokenizers.models import WordPiece
+
+        vocabulary = self._vocabulary
+        ids = {spelling: token for token, spelling in enumerate(vocabulary.tokens)}
+        for token in vocabulary.ids_of(*SILENT):
+            ids.pop(vocabulary.tokens[token], None)
+        return WordPiece(ids | {"": vocabulary.roles["unk"]}, unk_token="")
 
     @cached_property
     def _unigram(self) -> Any:

@@ -86,7 +86,7 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (hub_checkpoint, "llama", {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "per_layer"),
         (hub_checkpoint, "gemma4", {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "'skip'"),
         (hub_checkpoint, "llama", {"model_type": "mistral", "mlp_bias": True}, "mlp_bias"),
-        (hub_checkpoint, "llama", {"model_type": "bert"}, "'bert'.*gemma3_text.*mistral"),
+        (hub_checkpoint, "llama", {"model_type": "t5"}, "'t5'.*gemma3_text.*mistral"),
         (hub_checkpoint, "llama", {"rope_scaling": {"type": "dynamic"}}, "'dynamic'.*llama3"),
         (hub_checkpoint, "llama", {"hidden_act": "mish"}, "'mish'.*silu"),
         (hub_checkpoint, "stablelm", {"qk_layernorm": True}, "qk_layernorm"),

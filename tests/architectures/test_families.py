@@ -28,7 +28,8 @@ from pyengine.native import Plan
 
 
 def test_every_family_has_a_tiny_model():
-    assert sorted(FAMILIES) == families.names()
+    decoders = [name for name in families.names() if not families.find(name).bidirectional]
+    assert sorted(FAMILIES) == decoders
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -154,7 +154,7 @@ def test_template_files_beat_the_config(tmp_path):
     [
         ("tokenizer.json", b"<html>", ModelFileError, "tokenizer.json"),
         ("tokenizer.json", {"version": "1.0"}, ModelFileError, "tokenizer.json.*model"),
-        ("tokenizer.json", {"model": {"type": "WordPiece"}}, UnsupportedModelError, "WordPiece"),
+        ("tokenizer.json", {"model": {"type": "WordLevel"}}, UnsupportedModelError, "WordLevel"),
         ("tokenizer.json", {"model": {"vocab": {"a": 2**60}, "merges": []}}, ModelFileError, "ids"),
         ("tokenizer.model", sentencepiece_model()[:50], ModelFileError, "tokenizer.model"),
         ("tokenizer.model", b"version https://git-lfs", ModelFileError, "tokenizer.model"),

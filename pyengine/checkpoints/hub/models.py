@@ -35,7 +35,10 @@ COMPANIONS = (
     "modules.json",
     "special_tokens_map.json",
     "additional_chat_templates/*.jinja",
+    "vocab.txt",
     "[0-9]_*/config.json",
+    "[0-9]_Dense/model.safetensors",
+    "[0-9]_Dense/pytorch_model.bin",
 )
 SELF_CONTAINED = (".gguf", ".ggml", ".nemo")
 

@@ -118,6 +118,7 @@ class Blueprint:
             assumed=sorted(network.assumed),
             notes=notes,
             vision=self.tower.exists,
+            kind=network.usage.kind,
             stages=self.split.stages(context_length) if self.split else [],
         )
 
@@ -214,7 +215,8 @@ class Blueprint:
         self.forward = network.forward(self.context_length)
         # Ranks must plan alike, though only the first needs to have the projector.
         rows = self.tower.step_rows if self._settings.get("comm") is None else 0
-        self.plan = Plan([self.forward.output], kv_type=self.kv_type, rows=max(128, rows))
+        rows = max(rows, network.step_rows(self.context_length))
+        self.plan = Plan([self.forward.output], kv_type=self.kv_type, rows=rows)
 
 
 def _as_if_quantized(network: Network, quantize: str) -> Network:

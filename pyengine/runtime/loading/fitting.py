@@ -72,7 +72,7 @@ class Fit:
         drafts = self._draft.memory(length).state if self._draft else 0
         if not self.strict:
             room = max(room, memory.state, int(_LEAST_STATE_SHARE * self._budget))
-            drafts = drafts * room // memory.state
+            drafts = drafts * room // max(1, memory.state)  # an encoder has no state
         return room - drafts, drafts
 
     def _needs(self, length: int) -> MemoryEstimate:

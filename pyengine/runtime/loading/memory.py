@@ -37,7 +37,8 @@ def estimate(
 ) -> MemoryEstimate:
     weights = _resident_weights(tensors, plan, context_length)
     state = state_bytes(plan.layout, context_length, plan.rows)
-    scratch = plan.scratch_bytes(plan.rows, MOST_LOGIT_ROWS) + allowance(context_length)
+    rows = network.step_rows(context_length) if plan.bidirectional else plan.rows
+    scratch = plan.scratch_bytes(rows, MOST_LOGIT_ROWS) + allowance(context_length)
     scratch += sequence_scratch(context_length)
     overhead = INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_TOKEN * network.vocabulary_size
     return MemoryEstimate(weights, state, scratch, overhead, weights + state + scratch + overhead)
