@@ -28,6 +28,7 @@ pytestmark = pytest.mark.oracle
 
 # Settings that llama.cpp ignores or cannot load; docs/models.md lists them.
 BEYOND_LLAMA_CPP = {
+    "exaone4-period",
     "gemma2-scaled",
     "gpt2-erf",
     "lfm2-biased",
@@ -103,6 +104,7 @@ PUBLISHED = {
     "lfm2": dimensions(1024, 4608, 16, 8, None, num_hidden_layers=2, layer_types=["conv", FULL]),
     "stablelm": dimensions(2048, 5632, 32, 32, None, use_qkv_bias=True),
     "nemotron": dimensions(3072, 9216, 24, 8, 128),
+    "exaone4": dimensions(2048, 4096, 32, 8, 64, layer_types=[FULL]),
 }
 
 

@@ -27,6 +27,7 @@ COMMON = {
     "pad_token_id": 0,
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
+NULL = object()  # a key that the config states as null
 # GGUF's name of a family -> its config. None removes a common key. Keys that are left out, such
 # as eps and the rope base, must take the default of the model's class.
 FAMILIES = {
@@ -110,6 +111,12 @@ FAMILIES = {
     },
     "stablelm": {"model_type": "stablelm", "head_dim": None},
     "nemotron": {"model_type": "nemotron", "head_dim": None},
+    "exaone4": {
+        "model_type": "exaone4",
+        "head_dim": None,
+        "sliding_window": NULL,
+        "layer_types": [FULL, FULL],
+    },
 }
 TIED = ("gpt2", "gemma2", "gemma3", "gemma4", "smollm3", "lfm2")
 FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
@@ -130,7 +137,8 @@ def tiny_model(family, folder, *, seed=0, **changes):
 
 def tiny_config(family, **changes):
     merged = COMMON | FAMILIES[family] | changes
-    return {key: value for key, value in merged.items() if value is not None}
+    stated = {key: value for key, value in merged.items() if value is not None}
+    return {key: None if value is NULL else value for key, value in stated.items()}
 
 
 def random_weights(family, config, seed=0):
@@ -227,7 +235,7 @@ def hub_shapes(family, config):
 def _norms(family):
     if family == "lfm2":
         return ["operator_norm", "ffn_norm"]
-    places = ["post_attention", "post_feedforward" if family == "olmo2" else "input"]
+    places = ["post_attention", "post_feedforward" if family in ("olmo2", "exaone4") else "input"]
     if family.startswith("gemma"):
         places += ["pre_feedforward", "post_feedforward"]
     return [f"{place}_layernorm" for place in places]
@@ -268,7 +276,7 @@ def _attention(family, config, i):
     biased = [*shapes] if family == "qwen2" or config.get("use_qkv_bias") else []
     if config.get("attention_bias"):
         biased = [*shapes, *output]
-    if family in ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma4"):
+    if family in ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma4", "exaone4"):
         shapes |= {"q_norm": (size,), "k_norm": (size,)}
     elif family == "lfm2":
         shapes |= {"q_layernorm": (size,), "k_layernorm": (size,)}

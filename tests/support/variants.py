@@ -79,6 +79,15 @@ VARIANTS = {family: {} for family in FAMILIES} | {
     "stablelm-biased": {"use_qkv_bias": True, "partial_rotary_factor": 1.0, "layer_norm_eps": 0.01},
     "nemotron-biased": {"attention_bias": True, "mlp_bias": True, "norm_eps": 0.01},
     "nemotron-wide": {"head_dim": 32, "partial_rotary_factor": 1.0},
+    "exaone4-llama3": {"rope_scaling": LLAMA3 | {ORIGINAL: 64}, "tie_word_embeddings": True},
+    "exaone4-hybrid": {  # llama.cpp gives windows only to a model of 64 layers
+        "num_hidden_layers": 64,
+        "sliding_window": 24,
+        "sliding_window_pattern": "LLLG",
+        "layer_types": [SLIDING, SLIDING, SLIDING, FULL] * 16,
+        "rope_scaling": LLAMA3 | {ORIGINAL: 64},
+    },
+    "exaone4-period": {"sliding_window": 24, "sliding_window_pattern": 2, "layer_types": None},
 }
 
 
