@@ -1,6 +1,8 @@
 """Talk with a model. Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."""
 
+import base64
 import json
+import mimetypes
 import os
 import re
 import sys
@@ -17,6 +19,7 @@ from pyengine.cli import cluster, loading, options, replies, terminal, values
 _HISTORY_LINES = 1000
 _HELP: list[tuple[str, ...]] = [
     ("/system [TEXT]", "set the system message, or show it"),
+    ("/image FILE", "show the model a picture with your next message"),
     ("/reset", "forget the conversation, but not the system message"),
     ("/save FILE", "write the conversation as JSON"),
     ("/load FILE", "go on with a saved conversation, in place of this one"),
@@ -62,6 +65,7 @@ class Chat:
         self._options = chosen
         self._interactive = interactive
         self._turns: list[replies.Message] = []
+        self._pictures: list[dict[str, Any]] = []  # parts of the next message
         self._saved: set[Path] = set()
 
     def take(self, line: str) -> bool:
@@ -75,12 +79,15 @@ class Chat:
                 terminal.note(f"System message: {self._system or 'none'}")
             case ("reset", None):
                 self._turns.clear()
+                self._pictures.clear()
                 terminal.note("The conversation is forgotten.")
             case ("save", str(name)):
                 self._save(_path(name))
             case ("load", str(name)):
                 self._load(_path(name))
-            case ("save" | "load" as verb, None):
+            case ("image", str(name)):
+                self._attach(_path(name))
+            case ("save" | "load" | "image" as verb, None):
                 raise ValueError(f"/{verb} needs the name of a file")
             case ("help", None):
                 terminal.table(_HELP, "<<")
@@ -91,17 +98,28 @@ class Chat:
         return True
 
     def _answer(self, text: str) -> None:
-        turns = [*self._turns, {"role": "user", "content": text}]
+        content = [*self._pictures, {"type": "text", "text": text}] if self._pictures else text
+        turns = [*self._turns, {"role": "user", "content": content}]
         stream = self._model.chat_stream(replies.conversation(self._system, turns), **self._options)
         with suppress(KeyboardInterrupt) if self._interactive else nullcontext():
             replies.show(stream, wrap=True)
         reply = stream.reply
         self._turns = [*turns, reply.message]
+        self._pictures.clear()
         if reply.dropped_messages:
             terminal.note(
                 f"The {reply.dropped_messages} oldest messages no longer fit the context."
             )
         replies.show_statistics(reply)
+
+    def _attach(self, path: Path) -> None:
+        """As a data URL, so that a saved conversation holds its pictures."""
+        media_type = mimetypes.guess_type(path)[0] or "image/jpeg"
+        url = f"data:{media_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        picture = {"type": "image_url", "image_url": {"url": url}}
+        self._model.render([{"role": "user", "content": [picture]}])  # so that a fault shows now
+        self._pictures.append(picture)
+        terminal.note(f"{path.name} goes with your next message.")
 
     def _save(self, path: Path) -> None:
         if path.exists() and path not in self._saved:
