@@ -173,6 +173,8 @@ def _own_flags(args: Namespace, names: list[str | None]) -> dict[str | None, dic
 
 def _try_defaults(defaults: dict[str, Any], model: pyengine.Model) -> None:
     """A flag that would fail every request fails now. A request may bring the tools to choose."""
+    if model.info.kind != "chat":
+        return
     trial: dict[str, Any] = defaults | {"max_tokens": 0, "cache": False}
     if defaults.get("tools"):
         model.chat("", **trial)

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from pyengine.server import chat, completions, embeddings, responses
+from pyengine.server import chat, completions, embeddings, rerank, responses
 from pyengine.server.connections import ACCEPTED_AT_ONCE, Connection, Connections, Server
 from pyengine.server.errors import ApiError, as_api_error, is_ollamas
 from pyengine.server.exchange import Endpoint
@@ -39,6 +39,9 @@ def create_app(registry: Registry, settings: Settings) -> ASGIApp:
         "/v1/completions": Endpoint(service, completions.CompletionBody, completions.answer),
         "/v1/responses": Endpoint(service, ResponseBody, responses.answer),
         "/v1/embeddings": Endpoint(service, embeddings.EmbeddingBody, embeddings.answer),
+        "/rerank": Endpoint(service, rerank.RerankBody, rerank.answer),
+        "/v1/rerank": Endpoint(service, rerank.RerankBody, rerank.answer),
+        "/v2/rerank": Endpoint(service, rerank.CohereBody, rerank.answer),
         "/api/chat": Endpoint(service, replies.ChatBody, replies.chat),
         "/api/generate": Endpoint(service, replies.GenerateBody, replies.generate),
         "/api/embed": Endpoint(service, vectors.EmbedBody, vectors.embed),

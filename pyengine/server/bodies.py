@@ -1,7 +1,7 @@
 """What the request bodies share. Fields that a body does not declare go through `fields.py`."""
 
 from collections.abc import Sized
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -39,6 +39,17 @@ class Body(BaseModel):
     @classmethod
     def read(cls, given: Json) -> Self:
         return cls.model_validate(translate(given, cls.model_fields))
+
+
+class SearchBody(Body):
+    """Of a request to embed or rerank."""
+
+    truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to ask for it
+
+    @property
+    def cuts_texts(self) -> bool:
+        return self.truncate or self.truncate_prompt_tokens is not None
 
 
 class GenerationBody(Body):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pyengine.server.bodies import Body, Prompts, check_length, each_prompt
+from pyengine.server.bodies import Prompts, SearchBody, check_length, each_prompt
 from pyengine.server.encoding import SpooledList
 from pyengine.server.errors import ApiError, Json
 from pyengine.server.exchange import Exchange
@@ -18,13 +18,14 @@ _NO_TOKEN_IDS = (
 )
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(SearchBody):
     kind = "embedder"
 
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    pooling: Literal["mean", "last"] | None = None
+    pooling: Literal["mean", "last", "cls"] | None = None
+    prompt_name: str | None = None
     add_special_tokens: Literal[True] = True
 
 
@@ -37,7 +38,13 @@ async def answer(exchange: Exchange, body: EmbeddingBody) -> None:
         if not text:
             raise ApiError(400, f"input.{index} is empty, so there is nothing to embed", "input")
     await exchange.take_model(body)
-    job = exchange.model.embed_job(inputs, pooling=body.pooling, dimensions=body.dimensions)
+    job = exchange.model.embed_job(
+        inputs,
+        pooling=body.pooling,
+        dimensions=body.dimensions,
+        prompt_name=body.prompt_name,
+        truncate=body.cuts_texts,
+    )
     vectors = await job
     data = exchange.held.enter_context(SpooledList())
     await data.extend(_items(vectors, body.encoding_format))

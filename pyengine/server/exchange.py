@@ -111,7 +111,7 @@ class Exchange:
 
     def chat_stream(self, messages: list[Json], **options: Any) -> pyengine.Stream:
         """The one way from a request's messages to a model, for `start` to call."""
-        return self.model.chat_stream(screened(messages, self.served.sees), **options)
+        return self.model.chat_stream(screened(messages, self.model.info.vision), **options)
 
     async def deltas(self, stream: pyengine.Stream) -> AsyncIterator[pyengine.Delta]:
         """A fast reply's deltas, merged into fewer. Neither its start nor its end is held up."""

@@ -299,6 +299,7 @@ FIELDS: dict[str, Rule] = {
     "bad_words": refused("logit_bias can ban tokens", []),
     "logit_bias_type": refused("logit_bias takes token ids", "input_ids"),
     "truncate_prompt_tokens": refused("prompts are never cut; see the option overflow", -1),
+    "rank_fields": refused("only the text of a document is read", ["text"], []),
     "normalize": refused("embeddings always have a length of 1", True),
     "do_sample": refused("a temperature of 0 takes the likeliest token", True),
     "best_of": refused(_NO_BEAMS, 1),

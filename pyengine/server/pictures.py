@@ -1,5 +1,7 @@
 """Pictures in requests. Only data URLs pass, so no request can have a path or a URL opened."""
 
+import json
+
 from pyengine.server.errors import ApiError, Json
 
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "file", "input_file")
@@ -21,9 +23,12 @@ def screened(messages: list[Json], sees: bool) -> list[Json]:
 
 
 def _screened(message: Json, sees: bool) -> Json:
-    if message.get("role") == "tool":
-        message = message | {"content": with_media_named(message.get("content"), sees)}
     content = message.get("content")
+    if message.get("role") == "tool" and isinstance(content, dict):  # data, whatever its "type"
+        return message | {"content": json.dumps(content, ensure_ascii=False)}
+    if message.get("role") == "tool":
+        content = with_media_named(content, sees)
+        message = message | {"content": content}
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict) and "image" in str(part.get("type")) and not _is_inline(part):
             raise ApiError(400, _ONLY_DATA, "messages")

@@ -44,7 +44,7 @@ class Registry:
     def find(self, name: str | None, kind: str | None = None) -> Served:
         """Without a name, the first model of this kind, or else the first of all."""
         if not name or self._any_name:
-            suited = (served for served in self.models if served.kind == kind)
+            suited = (served for served in self.models if served.info.kind == kind)
             return next(suited, self.models[0])
         for served in self.models:
             if tagged(served.name) == tagged(name):

@@ -38,28 +38,18 @@ class Served:
         return self.keep_seconds - (0 if self.users else time.monotonic() - self.last_used)
 
     @property
-    def kind(self) -> str:
-        return kind_of(self.info)
-
-    @property
     def capabilities(self) -> list[str]:
         """In Ollama's words. Any model that generates can be held to the syntax of a tool call."""
-        if self.kind != "chat":
-            return ["embedding" if self.kind == "embedder" else "reranking"]
-        more = {"thinking": self.thinks, "vision": self.sees}
+        if self.info.kind != "chat":
+            return ["embedding" if self.info.kind == "embedder" else "reranking"]
+        more = {"thinking": self.thinks, "vision": self.info.vision}
         return ["completion", "tools", *(name for name, able in more.items() if able)]
-
-    @property
-    def sees(self) -> bool:
-        return False
-
-
-def kind_of(info: pyengine.ModelInfo) -> str:
-    return "chat"
 
 
 def can_think(model: pyengine.Model) -> bool:
     """Whether its chat template has a switch for thinking, or opens each reply with a thought."""
+    if model.info.kind != "chat":
+        return False
     try:
         on, off = (
             model.render("Hi", template_args={"enable_thinking": each}) for each in (True, False)

@@ -33,7 +33,7 @@ class Service:
         self.text_defaults = without_chat_options(settings.defaults)
         self.metrics = Metrics()
         self.queue_size = 0
-        sees = any(served.sees for served in registry.models)
+        sees = any(served.info.vision for served in registry.models)
         self.max_body_bytes = settings.max_body_bytes or (
             _PICTURES_BODY_BYTES if sees else _TEXT_BODY_BYTES
         )

@@ -7,13 +7,13 @@ replies, never depend on what else is loaded.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pyengine
 from pyengine.server.registry import Registry, tagged
-from pyengine.server.served import Served, can_think, kind_of
+from pyengine.server.served import Served, can_think
 
 SERVER_BYTES = 35_000_000  # the web framework, as measured on Linux, and the JSON being written
 
@@ -21,7 +21,18 @@ SERVER_BYTES = 35_000_000  # the web framework, as measured on Linux, and the JS
 _GENERATOR_TOKENS = 4096
 _SEARCH_TOKENS = 8192
 _CACHED_PROMPTS_BYTES = 256_000_000
-_INSPECTED = ("file", "revision", "context_length", "threads", "quantize", "kv_type", "overrides")
+# A large vision tower and a phone's photo. Estimates leave them out, as text needs neither.
+_PICTURE_BYTES = 1_500_000_000
+_INSPECTED = (
+    "projector",
+    "file",
+    "revision",
+    "context_length",
+    "threads",
+    "quantize",
+    "kv_type",
+    "overrides",
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ def share_out(
     sources: Sequence[Source], memory_limit: str | None, check: Callable[[pyengine.Model], None]
 ) -> Registry:
     """Each model is loaded once and closed. So its faults show now, and no request downloads it."""
+    sources = list(map(_within_own_context, sources))
     infos = [_inspect(source, memory_limit=memory_limit) for source in sources]
     names = [source.name or info.name for source, info in zip(sources, infos, strict=True)]
     for name in names:
@@ -90,13 +102,23 @@ def _inspect(source: Source, **more: Any) -> pyengine.ModelInfo:
     return pyengine.inspect(source.path, **settings | more)
 
 
+def _within_own_context(source: Source) -> Source:
+    """A context that was chosen for chats is often more than an embedder or a reranker has."""
+    own = _inspect(source, context_length=None)
+    if own.kind == "chat" or source.settings.get("context_length", 0) <= own.max_context_length:
+        return source
+    return replace(source, settings=source.settings | {"context_length": None})
+
+
 def _need(source: Source, info: pyengine.ModelInfo, room: int | None) -> Need:
     """`room` is what a memory limit leaves. Without one, cached prompts have a bound."""
-    generates = kind_of(info) == "chat"
+    generates = info.kind == "chat"
     longest = _inspect(source).context_length
     modest = min(longest, _GENERATOR_TOKENS if generates else _SEARCH_TOKENS)
     least = _bytes(source, source.settings.get("context_length") or modest)
-    return Need(generates, least, room or _bytes(source, longest) + _CACHED_PROMPTS_BYTES)
+    pictures = _PICTURE_BYTES if info.vision else 0
+    most = room or _bytes(source, longest) + pictures + _CACHED_PROMPTS_BYTES
+    return Need(generates, least + pictures, most)
 
 
 def _bytes(source: Source, context_length: int) -> int:

@@ -60,7 +60,14 @@ def test_a_last_message_of_the_assistant_is_continued(url, model):
 
 
 def test_fields_at_their_zero_values_and_the_runners_options_change_nothing(url, model):
-    runner = {"num_ctx": 8.0, "top_k": 40.0, "num_keep": 5, "num_gpu": 0, "use_mmap": True, "num_thread": 8}
+    runner = {
+        "num_ctx": 8.0,
+        "top_k": 40.0,
+        "num_keep": 5,
+        "num_gpu": 0,
+        "use_mmap": True,
+        "num_thread": 8,
+    }
     zeros = {"suffix": "", "system": "", "template": "", "format": "", "images": None}
     answer = whole(url, "/api/generate", zeros | {"prompt": "hi", "options": OPTIONS | runner})
     assert answer["response"] == model.chat("hi", **SAME).text

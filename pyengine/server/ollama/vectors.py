@@ -31,7 +31,9 @@ async def embed(exchange: Exchange, body: EmbedBody) -> None:
     texts = [body.input] if isinstance(body.input, str) else body.input
     check_length(texts, "input")
     await visit.take_model()
-    job = exchange.model.embed_job(texts, dimensions=body.dimensions or None)
+    job = exchange.model.embed_job(
+        texts, dimensions=body.dimensions or None, truncate=body.truncate
+    )
     vectors = await job
     rows = exchange.held.enter_context(SpooledList())
     await rows.extend(vector.tolist() for vector in vectors)
@@ -46,5 +48,5 @@ async def embed_one(exchange: Exchange, body: OlderBody) -> None:
         await exchange.send_json({"embedding": []})
         return
     await visit.take_model()
-    vector = await exchange.model.embed_job(body.prompt)
+    vector = await exchange.model.embed_job(body.prompt, truncate=True)
     await exchange.send_json({"embedding": vector.tolist()})
