@@ -46,4 +46,4 @@ def _best_rate(jobs: Sequence[Callable[[], float]]) -> float:
 
     with ThreadPoolExecutor(len(jobs)) as pool:
         runs = [zip(*pool.map(timed, jobs), strict=True) for _ in range(REPEATS)]
-    return max(sum(work) / (max(ends) - min(starts)) for starts, work, ends in runs)
+    return float(max(sum(work) / (max(ends) - min(starts)) for starts, work, ends in runs))
