@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from pyengine.native.quantize import SOURCE_TYPES, encode
 log = logging.getLogger(__name__)
 
 SLAB_VALUES = 2**20  # whole blocks of every type
+INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 
 
 class Recoding(NamedTuple):
@@ -38,13 +39,13 @@ class Recoding(NamedTuple):
         return self.source.quantized and self.result.quantized and self.source.dtype != self.dtype
 
     def encoded(self) -> Bytes:
-        """Floats that keep their type are encoded too, which checks that they are finite."""
         source, dtype = self
-        if source.dtype not in SOURCE_TYPES:
-            if source.dtype == dtype:
-                return source.data
-            source = Tensor.from_array(source.name, source.floats())
         try:
+            if source.dtype == dtype:
+                require_finite(source)
+                return source.data
+            if source.dtype not in SOURCE_TYPES:
+                source = Tensor.from_array(source.name, source.floats())
             return encode(source.data, source.dtype, dtype)
         except FloatingPointError as error:
             raise ModelFileError(
@@ -58,6 +59,19 @@ class Recoding(NamedTuple):
         flat = Tensor(source.name, source.dtype, (source.size,), lambda: data)
         for start in range(0, flat.size, SLAB_VALUES):
             yield Recoding(flat[start : start + SLAB_VALUES], self.dtype)
+
+
+def require_finite(tensor: Tensor) -> None:
+    """Compares the floats' bits as integers, which needs no conversion.
+
+    Infinity and NaN have the largest bits: the positive ones if signed, the negative if unsigned.
+    """
+    if not (infinity := INFINITY_BITS.get(tensor.dtype)):
+        return
+    bits = tensor.items()
+    sign = 1 << 8 * bits.itemsize - 1
+    if bits.view(f"i{bits.itemsize}").max() >= infinity or bits.max() >= sign | infinity:
+        raise FloatingPointError("a weight is NaN or infinite")
 
 
 def commonest_type(recodings: Sequence[Recoding]) -> str:
@@ -80,15 +94,17 @@ def encoded_slabs(recodings: Sequence[Recoding], threads: int) -> Generator[Byte
             "Quantizing the original weights gives a better model.",
             twice,
         )
-    ahead: deque[Future[Bytes]] = deque()
+    ahead: deque[Callable[[], Bytes]] = deque()
     with ThreadPoolExecutor(threads, "pyengine-quantize") as pool:
         for recoding in recodings:
             for slab in recoding.slabs():
-                ahead.append(pool.submit(slab.encoded))
+                # Handing over a slab that keeps its type takes longer than checking it.
+                kept = slab.source.dtype == slab.dtype
+                ahead.append(slab.encoded if kept else pool.submit(slab.encoded).result)
                 if len(ahead) > 2 * threads:
-                    yield ahead.popleft().result()
+                    yield ahead.popleft()()
         while ahead:
-            yield ahead.popleft().result()
+            yield ahead.popleft()()
 
 
 def slabs_of(tensor: Tensor, slabs: Iterator[Bytes]) -> Iterator[Bytes]:
