@@ -60,6 +60,8 @@ class RankSplit:
     """Which layers each rank has. Its lists are by rank."""
 
     def __init__(self, ring: Ring, model: Blueprint, split: Sequence[float] | None) -> None:
+        if model.network.family.bidirectional:
+            raise ValueError("An encoder is not split over ranks: run a copy on each machine.")
         self._ring = ring
         self._model = proxy(model)  # it holds us, and a cycle would keep the files mapped
         shares = _checked(split, ring.size)
