@@ -195,7 +195,7 @@ def test_serve_command(folders):
     with load(folders()) as alone:
         expected = alone.generate("Hello", max_tokens=8, seed=1).text
     with started("-n", 2, *PYENGINE, "serve", "--pipeline", "--port", 0, "-m", folders()) as job:
-        url = re.search(r"API at (\S+)", job.stderr.readline())[1]
+        url = re.search(r"http://\S+/v1", job.stderr.readline())[0]
         body = json.dumps({"model": "any", "prompt": "Hello", "max_tokens": 8, "seed": 1})
         request = Request(f"{url}/completions", body.encode(), {"Content-Type": "application/json"})
         with build_opener(ProxyHandler({})).open(request) as response:
