@@ -19,7 +19,6 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["pyengine"]):
-    from pyengine.checkpoints.nemo import dialect, reader  # noqa: F401
     from support.forms import FORMS, SMALL, STRUCTURE
     from support.models import FAMILIES, tiny_model
     from support.runtime import EXACT, KINDS, load, outcome, random_tokens
@@ -32,6 +31,7 @@ with atheris.instrument_imports(include=["pyengine"]):
         gguf_reader,
         safetensors_reader,
     )
+    from pyengine.checkpoints.nemo import dialect, reader  # noqa: F401
 
 LIMITS = ["-timeout=5", "-rss_limit_mb=1024", "-max_len=2000000", "-mutate_depth=2"]
 ADDRESS_SPACE = 4 << 30

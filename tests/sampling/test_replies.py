@@ -137,7 +137,8 @@ def test_a_call_and_its_result_make_a_round_trip(family, folder):
         assert not answer.tool_calls and answer.usage.cached_tokens > 0
 
 
-@pytest.mark.parametrize("family", [name for name in TEMPLATES if name != "llama3"])
+# Llama 3 makes one call, and the generic form drops the repeats that this counts.
+@pytest.mark.parametrize("family", [n for n in TEMPLATES if not n.startswith(("llama", "generic"))])
 def test_whole_calls_survive_a_later_one_that_is_cut_off(family, folder):
     with pyengine.load(folder, chat_template=TEMPLATES[family], threads=1) as model:
         never_ending = dict.fromkeys([0, 2, *model.tokenize("]", add_special=False)], -100)
