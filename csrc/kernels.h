@@ -22,6 +22,7 @@ struct RowCall {
     int width;    // of `out`
     int position;  // in the sequence, and so in its KV cache
     const int *rope_positions;  // one for each axis
+    bool precise;  // whether this token takes the second term of `quantize_twice`
     int part, parts;
     int sizes[4];
     float factors[2];

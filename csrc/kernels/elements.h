@@ -85,6 +85,17 @@ void add(const RowCall *call) {
     for_lanes(0, call->width, [=](Lanes at) { at.put(out, at.of(a) + at.of(b)); });
 }
 
+// inputs: the products with both terms of `quantize_twice`, side by side; a bias or null
+void add_terms(const RowCall *call) {
+    float *out = call->out;
+    const float *first = call->inputs[0], *bias = call->inputs[1];
+    const float *second = call->precise ? first + call->width : nullptr;
+    for_lanes(0, call->width, [=](Lanes at) {
+        Floats sum = second ? at.of(first) + at.of(second) : at.of(first);
+        at.put(out, bias ? sum + at.of(bias) : sum);
+    });
+}
+
 void multiply_elements(const RowCall *call) {
     float *out = call->out;
     const float *a = call->inputs[0], *b = call->inputs[1];

@@ -59,6 +59,7 @@ void quantize_twice(const RowCall *call) {
     for (int i = 0, count = call->width / BLOCK_FLOATS / 2; i < count; i++) {
         const float *values = call->inputs[0] + i * BLOCK_COLUMNS;
         quantize_block(values, blocks[i]);
+        if (!call->precise) continue;
         float lost[BLOCK_COLUMNS];
         for (int j = 0; j < BLOCK_COLUMNS; j++)
             lost[j] = values[j] - blocks[i].codes[j] * blocks[i].scale;

@@ -9,6 +9,7 @@
 
 constexpr NamedKernel ROW_KERNELS[] = {
     {"add", add},
+    {"add_terms", add_terms},
     {"multiply", multiply_elements},
     {"scale", scale},
     {"scale_by", scale_by},

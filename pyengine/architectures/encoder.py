@@ -23,7 +23,7 @@ def encoder(
     """The forward pass of an encoder that is made of this `block`, with `norm` at its end."""
 
     def forward(model: Scope) -> Forward:
-        model = replace(model, bidirectional=True)
+        model = replace(model, bidirectional=True, precise=True)
         model.settings.refuse({CAUSAL: [False]})
         x = embed(model)
         residuals = []

@@ -100,6 +100,8 @@ class Scope:
     """The context calls for LongRoPE's long factors."""
     bidirectional: bool = False
     """Each token attends to those after it as well."""
+    precise: bool = False
+    """Every product is, as `ops.linear` means it."""
     longest_context: int = MAX_POSITIONS
     prefix: str = ""
     index: int = 0
@@ -164,11 +166,14 @@ class Scope:
     def linear(self, x: Value, name: str, rows: int, *, precise: bool = False) -> Value:
         """x times a matrix, plus the adapter's share and the bias where there is one."""
         key = f"{self.prefix}{name}.weight"
-        y = ops.linear(x, self.ledger.take(key, (rows, x.width)), precise=precise)
-        if change := self.ledger.change(key):
-            narrow = ops.linear(x, factor(key, change.down))
-            y = _with_gain(y + ops.linear(narrow, factor(key, change.up)), change)
-        return self.biased(y, name)
+        weights = self.ledger.take(key, (rows, x.width))
+        precise = precise or self.precise
+        if not (change := self.ledger.change(key)):
+            bias = self.floats(f"{name}.bias", rows) if self.has(f"{name}.bias") else None
+            return ops.linear(x, weights, bias, precise=precise)
+        y = ops.linear(x, weights, precise=precise)
+        narrow = ops.linear(x, factor(key, change.down))
+        return self.biased(_with_gain(y + ops.linear(narrow, factor(key, change.up)), change), name)
 
     def embed(self, name: str, rows: int, width: int, by: ops.TableKey = "token") -> Value:
         """A row of a table, plus the adapter's share."""

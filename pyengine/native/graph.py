@@ -38,6 +38,7 @@ class Kernel(StrEnum):
     ATTEND = auto()
     # The rest are the entries of csrc/kernels/row_table.h.
     ADD = auto()
+    ADD_TERMS = auto()
     MULTIPLY = auto()
     SCALE = auto()
     SCALE_BY = auto()

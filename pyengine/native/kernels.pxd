@@ -16,6 +16,7 @@ cdef extern from "kernels.h" nogil:
         void *state
         int width, position, part, parts
         const int *rope_positions
+        bint precise
         int sizes[4]
         float factors[2]
 

@@ -119,6 +119,11 @@ cdef inline const Job *_job_of(const Job *job, int strip) noexcept nogil:
     return job
 
 
+cdef inline int _slots(const Matmul *matmul, const Step *step, int row) noexcept nogil:
+    """Without experts, a second slot is for the second term of a precise input."""
+    return matmul.slots if matmul.task.input_count > 1 or step.rows[row].precise else 1
+
+
 cdef inline int _chosen(const Matmul *matmul, const Step *step, Worker *worker, int row,
                         int slot) noexcept nogil:
     if matmul.task.input_count == 1:
@@ -135,7 +140,7 @@ cdef void **_sort_tokens(const Matmul *matmul, const Step *step, Worker *worker,
         jobs[i].product = matmul.shape
         jobs[i].product.weights = matmul.matrices[i]
     for row in range(rows):
-        for slot in range(matmul.slots):
+        for slot in range(_slots(matmul, step, row)):
             jobs[_chosen(matmul, step, worker, row, slot)].product.tokens += 1
     for i in range(matmul.matrix_count):
         product = &jobs[i].product
@@ -144,7 +149,7 @@ cdef void **_sort_tokens(const Matmul *matmul, const Step *step, Worker *worker,
         lists += 2 * product.tokens
         product.tokens = 0
     for row in range(rows):
-        for slot in range(matmul.slots):
+        for slot in range(_slots(matmul, step, row)):
             product = &jobs[_chosen(matmul, step, worker, row, slot)].product
             product.inputs[product.tokens] = (
                 locate(&matmul.task.inputs[0], step, worker, row) + slot * matmul.input_step)

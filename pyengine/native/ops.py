@@ -32,22 +32,27 @@ def substitute(x: Value) -> Value:
     return Operation(Kernel.SUBSTITUTE, (x,), x.width).result
 
 
-def linear(x: Value, weights: Weights, *, precise: bool = False) -> Value:
-    """x times the transpose of `weights`.
+def linear(
+    x: Value, weights: Weights, bias: Floats | None = None, *, precise: bool = False
+) -> Value:
+    """x times the transpose of `weights`, plus `bias`.
 
     Quantized weights meet x as int8. `precise` adds a second int8 term for what the first lost,
-    for inputs whose outliers drown the rest; the weights are still read once.
+    for inputs whose outliers drown the rest; the weights are still read once. A segment may keep
+    that to its first tokens.
     """
     rows, columns = _matrix_shape(weights)
     require(columns == x.width, f"{weights.name} has {columns} columns, not {x.width}")
     if not (precise and is_quantized(weights)):
-        return Operation(
-            Kernel.MATMUL, (_prepare(x, weights),), rows, (1, 0), weights=(weights,)
-        ).result
+        inputs = (_prepare(x, weights),)
+        product = Operation(Kernel.MATMUL, inputs, rows, (1, 0), weights=(weights,)).result
+        return product if bias is None else product + bias
     term = _input_width(columns, weights)
-    terms = Operation(Kernel.QUANTIZE_TWICE, (x,), 2 * term).result
+    fresh = Operation(Kernel.QUANTIZE_TWICE, (x,), 2 * term)
+    terms = _quantized.setdefault((x, fresh.kernel), fresh).result
     both = Operation(Kernel.MATMUL, (terms,), 2 * rows, (2, term), weights=(weights,)).result
-    return both[:rows] + both[rows:]
+    addends = () if bias is None else (operand(bias, rows),)
+    return Operation(Kernel.ADD_TERMS, (both, *addends), rows).result
 
 
 def rms_norm(x: Value, gain: Floats, eps: float) -> Value:

@@ -17,6 +17,7 @@ cdef struct Sequence:
 cdef struct Row:
     int token, position, token_type
     int first_key, end_key
+    bint precise
     int rope_positions[ROPE_AXES]
     const float *given  # what stands in for the token's embedding, or NULL
     Sequence *sequence

@@ -15,6 +15,7 @@ cdef inline RowCall call_for(const Task *task, const Step *step, Worker *worker,
     cdef RowCall call = task.call
     cdef int i
     call.position = step.rows[row].position
+    call.precise = step.rows[row].precise
     call.rope_positions = step.rows[row].rope_positions
     call.out = locate(&task.out, step, worker, row)
     for i in range(task.input_count):

@@ -102,12 +102,14 @@ cdef class StepBuilder:
         """As plain text, with the position on every rope axis."""
         cdef Row *row
         cdef int index, axis, start = segment.position, end = start + len(segment.tokens)
+        cdef int precise = end - start if segment.precise is None else segment.precise
         for index, token in enumerate(segment.tokens):
             if not 0 <= token < self.token_limit:
                 raise ValueError(f"Token id {token} is not between 0 and {self.token_limit - 1}")
             row = self._row(sequence, index)
             row.token = token
             row.token_type = 0
+            row.precise = index < precise
             row.position = start + index
             row.first_key = 0
             row.end_key = end if self.bidirectional else row.position + 1

@@ -72,3 +72,4 @@ class Segment(NamedTuple):
     # For `ops.substitute`: an index into `tokens`, and the rows of the tokens from there on.
     given_rows: Sequence[tuple[int, Floats]] = ()
     token_types: Sequence[int] = ()  # which text of a pair each token is of; by default the first
+    precise: int | None = None  # how many of the first tokens `ops.linear` is precise for, or all

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from pyengine.native import Segment
 from pyengine.native.plan import MOST_PACKED, PACKED_ROWS
 from pyengine.runtime.insets import block_around, with_insets
+from pyengine.runtime.request import Request
 from pyengine.runtime.runner import MOST_LOGIT_ROWS, Outputs
 from pyengine.runtime.turns import Call, Entry
 
 ROWS_BESIDE_STREAMS = 32  # of prefill, in a step that streams are waiting for
+_SHORT_TEXT = 8  # tokens
 _MOST_RESERVED_ROWS = MOST_LOGIT_ROWS // 2  # of logits, for prompts that end in the step
 
 
@@ -101,10 +103,24 @@ def _packed(entries: list[Entry]) -> dict[Entry, Segment]:
         request = entry.request
         length = len(request.tokens)
         if not segments or (length <= room and len(segments) < MOST_PACKED):
-            wanted = length - request.next_wanted
-            segments[entry] = Segment(request.tokens, 0, wanted, token_types=request.token_types)
+            segments[entry] = _whole_segment(request)
             room -= length
     return segments
+
+
+def _whole_segment(request: Request) -> Segment:
+    """In int8, the first token's outliers drown its other values, and every token attends to it.
+
+    So it is multiplied precisely, as is all of a text that is too short for errors to average out.
+    """
+    length = len(request.tokens)
+    return Segment(
+        request.tokens,
+        position=0,
+        wanted=length - request.next_wanted,
+        token_types=request.token_types,
+        precise=length if length <= _SHORT_TEXT else 1,
+    )
 
 
 def _in_turn(streams: list[Entry], most: int) -> list[Entry]:
