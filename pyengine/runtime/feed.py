@@ -14,7 +14,8 @@ from pyengine.native.graph import Floats
 from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.batch import Batch, Work
 from pyengine.runtime.calls.budget import ChargedRequest
-from pyengine.runtime.calls.inputs import THE_INPUT, Inputs, TextOrTokens
+from pyengine.runtime.calls.inputs import THE_INPUT, Inputs, TextOrTokens, insets_of
+from pyengine.runtime.insets import Inset
 from pyengine.runtime.request import Output
 from pyengine.runtime.state import State
 
@@ -37,6 +38,7 @@ class Feed(NamedTuple):
     output: Output = "logits"
     cache: bool = True
     subject: str = THE_INPUT  # what an error calls the tokens
+    insets: Sequence[Inset] = ()
     token_types: Sequence[int] = ()
 
 
@@ -87,7 +89,7 @@ class Feeder:
         def receive(position: int, rows: Floats) -> None:
             logits[position : position + len(rows)] = rows
 
-        self.run([Feed(tokens, len(tokens), receive, cache=False)])
+        self.run([Feed(tokens, len(tokens), receive, cache=False, insets=insets_of(source))])
         return logits
 
     def _new_batch(self) -> Batch:
@@ -106,6 +108,7 @@ class FeedRequest(ChargedRequest):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed.tokens, len(feed.tokens) - feed.wanted, feed.cache)
         self.output = feed.output
+        self.insets = feed.insets
         self.token_types = feed.token_types
         self.complete = feed.wanted == 0
         self._receive = feed.receive

@@ -35,6 +35,7 @@ FAMILIES = {
     "mistral3": {"model_type": "ministral3"},
     "qwen2": {"model_type": "qwen2", "head_dim": None},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3vl": {"model_type": "qwen3_vl_text", "rope_scaling": {"mrope_section": [6, 5, 5]}},
     "qwen3moe": {
         "model_type": "qwen3_moe",
         "num_experts": 6,
@@ -276,7 +277,7 @@ def _attention(family, config, i):
     biased = [*shapes] if family == "qwen2" or config.get("use_qkv_bias") else []
     if config.get("attention_bias"):
         biased = [*shapes, *output]
-    if family in ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma4", "exaone4"):
+    if family.startswith("qwen3") or family in ("gemma3", "gemma4", "exaone4"):
         shapes |= {"q_norm": (size,), "k_norm": (size,)}
     elif family == "lfm2":
         shapes |= {"q_layernorm": (size,), "k_layernorm": (size,)}

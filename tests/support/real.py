@@ -14,6 +14,7 @@ REPOSITORIES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "olmo2-1b": "allenai/OLMo-2-0425-1B-Instruct",
+    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
 

@@ -167,10 +167,17 @@ def assert_close(logits, expected, tolerance=2e-3):
 
 def transformers_model(folder):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
+    config = AutoConfig.from_pretrained(folder)
+    if config.model_type == "qwen3_vl_text":  # it has no head of its own; on text it is a Qwen3
+        config = Qwen3Config(**{k: v for k, v in config.to_dict().items() if k != "model_type"})
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     return model

@@ -13,7 +13,7 @@ from pyengine.runtime.calls import shutdown
 from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.batch import Work
 from pyengine.runtime.calls.budget import LOGPROB_BYTES, ChargedRequest, matcher_bytes
-from pyengine.runtime.calls.inputs import Inputs, TextOrTokens
+from pyengine.runtime.calls.inputs import Inputs, Rendered, TextOrTokens, insets_of
 from pyengine.runtime.generation import Generation
 from pyengine.runtime.reply import Reply, merged
 from pyengine.runtime.speculation import Drafter, NgramDrafter, Speculator
@@ -103,7 +103,8 @@ class Generations:
         album = self._album(messages, options)
         render = _renderer(self._tool_use(options), options, album)
         conversation = Conversation.of(album.messages if album else messages)
-        return render(conversation, add_generation_prompt=add_generation_prompt).tokens
+        tokens = render(conversation, add_generation_prompt=add_generation_prompt).tokens
+        return Rendered(tokens, album.insets) if album else tokens
 
     def _chat(self, messages: Messages, options: Options) -> ChargedGeneration:
         called_at = perf_counter()
@@ -146,6 +147,7 @@ class Generations:
                 raise ValueError("The prompt is empty, and this model has no BOS to start from.")
             tokens = [self._tokenizer.bos]
         generation = self._generation(tokens, options, None)
+        generation.insets = insets_of(prompt)
         generation.called_at = called_at
         return generation
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from pyengine.arguments import checked_token_id
 from pyengine.errors import ContextOverflowError
 from pyengine.runtime.info import ModelInfo
+from pyengine.runtime.insets import Inset
 from pyengine.text import Tokenizer
 
 TextOrTokens: TypeAlias = str | Iterable[int]
@@ -24,6 +25,18 @@ def token_ids(source: Iterable[int], advice: str = "") -> list[int]:
         with suppress(TypeError):
             return list(map(operator.index, source))
     raise TypeError(f"Expected a str or token ids, not {source!r:.60}.{advice}")
+
+
+class Rendered(list[int]):
+    """The ids of a chat, together with what stands in place of its pictures' tokens."""
+
+    def __init__(self, tokens: Iterable[int], insets: Sequence[Inset]) -> None:
+        super().__init__(tokens)
+        self.insets = insets
+
+
+def insets_of(source: object) -> Sequence[Inset]:
+    return source.insets if isinstance(source, Rendered) else ()
 
 
 class Inputs:
