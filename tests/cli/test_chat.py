@@ -1,4 +1,4 @@
-"""The terminal chat's /load, and its wrapping at words."""
+"""The terminal chat's /load and /image, and its wrapping at words."""
 
 import io
 import json
@@ -6,7 +6,9 @@ import os
 import re
 
 import pytest
+from support.pictures import asking, drawing, tiny_seeing_model
 
+import pyengine
 from pyengine.cli import terminal
 from pyengine.cli.chat import Chat
 
@@ -83,3 +85,19 @@ def test_lines_break_between_words_however_the_text_comes(monkeypatch, size, tex
         for start in range(0, len(text), size):
             output.write(text[start : start + size])
     assert (screen.shown(), pipe.getvalue()) == (lines, text)
+
+
+def test_a_picture_goes_with_the_next_message_and_is_saved(tmp_path):
+    photo = tmp_path / "my photo.png"
+    drawing().save(photo)
+    with pyengine.load(tiny_seeing_model("smolvlm", tmp_path / "see"), threads=1) as model:
+        chat = Chat(model, None, OPTIONS, interactive=False)
+        with pytest.raises(ValueError, match="no picture"):
+            chat.take(f"/image {__file__}")
+        for line in (f"/image {photo}", "What?", "more"):
+            chat.take(line)
+        messages = saved(chat, tmp_path / "chat.json")
+        assert messages[1] == model.chat(asking(photo, "What?"), **OPTIONS).message
+        assert messages[2]["content"] == "more"
+        photo.unlink()
+        chat.take(f"/load {tmp_path / 'chat.json'}")

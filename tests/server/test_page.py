@@ -1,5 +1,7 @@
 """The chat page in headless Chromium. $PYENGINE_SCREENSHOTS names a folder for pictures of it."""
 
+import base64
+import io
 import os
 import re
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from support import real
 from support.frontends import metric, serving, wait_until
 from support.markup import HOSTILE
 from support.models import CHATML
+from support.pictures import drawing, tiny_seeing_model
 
 import pyengine
 from pyengine.server.registry import Registry
@@ -93,7 +96,7 @@ def send(page, text):
 
 
 def reload(page):
-    page.evaluate("save()")
+    page.evaluate("store('readonly').then(chats => settled(chats.count()))")  # saves come first
     page.reload()
     page.locator("option").first.wait_for(state="attached")
 
@@ -148,7 +151,9 @@ def test_the_chat_its_system_message_and_its_model_survive_a_reload(browser, mod
         page.get_by_label("System message").fill("Be brief.")
         assert send(page, "one") == ["Be brief.", "one"]
         check_layout(page, "system")
+        page.get_by_label("Message", exact=True).fill("half a")
         reload(page)
+        assert page.get_by_label("Message", exact=True).input_value() == "half a"
         page.locator(".answer em").wait_for()
         assert send(page, "two") == ["Be brief.", "one", "*Hi*", "two"]
         with page.expect_request("**/chat/completions") as again:
@@ -209,3 +214,27 @@ def test_it_asks_for_the_key_and_keeps_a_refused_message(browser, model):
         assert send(page, "hi") == ["hi"]
         reload(page)
         page.locator(".answer p", has_text="Hello.").wait_for()
+
+
+def test_a_photo_is_sent_upright_and_small_and_is_kept(browser, model, screen, tmp_path):
+    from PIL import Image
+
+    sideways = Image.Exif()
+    sideways[0x0112] = 6
+    drawing().resize((4032, 3024)).save(tmp_path / "photo.jpg", exif=sideways)
+    with pyengine.load(tiny_seeing_model("smolvlm", tmp_path / "see"), threads=1) as seeing:
+        models = [Served("talk", model.info, model=model), Served("see", seeing.info, model=seeing)]
+        with chat_page(browser, Registry(models), screen, defaults={"schema": ["Art."]}) as page:
+            assert not page.get_by_label("Add a picture").is_visible()
+            page.get_by_label("Model").select_option("see")
+            with page.expect_file_chooser() as choosing:
+                page.get_by_label("Add a picture").click()
+            choosing.value.set_files(tmp_path / "photo.jpg")
+            page.get_by_label("Remove the picture").wait_for()
+            [[picture, _]] = send(page, "What is this?")
+            sent = base64.b64decode(picture["image_url"]["url"].partition(",")[2])
+            assert Image.open(io.BytesIO(sent)).size == (1536, 2048)
+            reload(page)
+            page.locator(".answer p", has_text="Art.").wait_for()
+            assert page.get_by_alt_text("Your picture").is_visible()
+            check_layout(page, "picture")

@@ -96,7 +96,7 @@ const database = settled(opening);
 const store = async mode => (await database).transaction("chats", mode).objectStore("chats");
 
 async function save() {
-  const chat = {turns, pictures, chosenModel, system: $("system").value, draft: $("draft").value};
+  const chat = {turns, pictures, chosenModel, system: $("system").value};
   const chats = await store("readwrite");
   const saving = settled(chats.put(chat, "current"));
   chats.transaction.commit();
@@ -108,7 +108,6 @@ async function restore() {
   if (!chat) return;
   ({turns, pictures, chosenModel} = chat);
   $("system").value = chat.system;
-  $("draft").value ||= chat.draft;
 }
 
 // Showing the conversation. The server's Markdown is the only markup; all else enters as text.
@@ -333,7 +332,7 @@ $("draft").onkeydown = event => {
     $("form").requestSubmit();
   }
 };
-$("draft").oninput = save;
+window.onpagehide = () => sessionStorage.setItem("draft", $("draft").value);
 $("system").oninput = changed;
 $("stop").onclick = () => running?.abort();
 $("reset").onclick = () => {
@@ -373,6 +372,7 @@ window.onunhandledrejection = event => {
 };
 
 $("key").value = sessionStorage.getItem("key") ?? "";
+$("draft").value = sessionStorage.getItem("draft") ?? "";
 restore().finally(() => {
   showTurns();
   return listModels();
