@@ -83,9 +83,11 @@ class Settings:
 
     def texts(self, key: str) -> list[str]:
         value = self.get(key, [])
-        if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+        is_list = isinstance(value, Sequence) and not isinstance(value, str)
+        if not is_list or not all(isinstance(each, str) for each in value):
             raise self.fault(key, value, "a list of strings")
-        return value
+        self.read[key] = list(value) or None  # a GGUF's are lazy, and would not show in a digest
+        return list(value)
 
     def pattern(self, key: str, layers: int, period: int, *, first: bool = False) -> list[bool]:
         """A flag for each layer, stated as a list or as the period of `periodic`."""

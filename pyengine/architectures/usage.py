@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from pyengine.architectures.layers.pooled import LABELS, YES_AND_NO, has_scorer
+from pyengine.architectures.layers.pooled import has_scorer, judges
 from pyengine.architectures.scope import Scope
 
 Kind: TypeAlias = Literal["chat", "embedder", "reranker"]
@@ -35,11 +35,10 @@ class Usage(NamedTuple):
 
 def read_usage(model: Scope, *, bidirectional: bool, has_head: bool) -> Usage:
     settings = model.settings
-    judges = settings.get(LABELS) == YES_AND_NO
     pooling = settings.choice(POOLING, POOLINGS | {RANK: None}, 0)
     score_pooling = settings.choice(SCORE_POOLING, POOLINGS, FIRST if bidirectional else LAST)
     kind: Kind = "embedder" if pooling or not has_head else "chat"
-    if judges or has_scorer(model):
+    if judges(model) or has_scorer(model):
         kind = "reranker"
         pooling = score_pooling
     names = settings.texts(PROMPT_NAMES)
@@ -50,7 +49,7 @@ def read_usage(model: Scope, *, bidirectional: bool, has_head: bool) -> Usage:
     return Usage(
         kind,
         pooling,
-        judges,
+        judges(model),
         dict(zip(names, prompts, strict=True)),
         settings.choice(DEFAULT_PROMPT, choices, ""),
         settings.flag(POOLS_PROMPT, True),

@@ -99,6 +99,8 @@ FAMILY = Family(
     [MODERN_BERT],
     defaults={
         feed_forward.ACTIVATION: "gelu",
+        # llama.cpp's converter takes `norm_eps` for that of an RMSNorm.
+        norms.LAYER_EPS: lambda settings: settings.number(norms.RMS_EPS, 1e-5),
         rope.BASE: 160000.0,
         rope.WINDOW_BASE: 10000.0,
         usage.SCORE_POOLING: usage.MEAN,

@@ -43,6 +43,7 @@ OWN = Translation(
         "prenorm": [False],
         "rotary_emb_fraction": [1],
         "rotary_emb_interleaved": [False],
+        "scale_attn_by_inverse_layer_idx": [False],
         "scale_attn_weights": [True],
     },
 )

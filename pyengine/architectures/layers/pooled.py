@@ -29,10 +29,13 @@ class Head(NamedTuple):
     output: Value
 
 
+def judges(model: Scope) -> bool:
+    return model.settings.texts(LABELS) == YES_AND_NO
+
+
 def has_scorer(model: Scope) -> bool:
     """A classifier of several labels gives no one score, unless they are yes and no."""
-    judges = model.settings.get(LABELS) == YES_AND_NO
-    return model.has(SCORER) and model.rows(SCORER) <= (2 if judges else 1)
+    return model.has(SCORER) and model.rows(SCORER) <= (2 if judges(model) else 1)
 
 
 def pooled_head(model: Scope, classifier: Classifier) -> Head | None:
