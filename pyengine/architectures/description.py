@@ -84,6 +84,10 @@ def _checked(overrides: object) -> Mapping[str, Any]:
 def _from_gguf(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Network:
     if checkpoint.metadata.get("general.type") == "adapter":
         raise ModelFileError(f"{checkpoint.name} is an adapter. Pass it as `lora`, with its model.")
+    if checkpoint.metadata.get("general.architecture") == "clip":
+        raise ModelFileError(
+            f"{checkpoint.name} is a vision half. Pass it as projector=, with its model."
+        )
     Settings(checkpoint.metadata).refuse(GGUF_REFUSED)
     architecture = checkpoint.metadata.get("general.architecture", "missing")
     corrections = _corrections(architecture, overrides)

@@ -72,6 +72,12 @@ class Draft:
         value = self.keys.get(key)
         return value if isinstance(value, int | float) and abs(value) < 1e30 else 0
 
+    def counts(self, key: str) -> list[int]:
+        """Empty for a key that is absent or holds something else."""
+        value = self.keys.get(key)
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        return items if isinstance(items, list) and {*map(type, items)} == {int} else []
+
     def says(self, key: str, *values: object) -> bool:
         value = self.keys.get(key, self.other_keys.get(key))
         return isinstance(value, str | int | float | None) and value in values
@@ -231,16 +237,26 @@ def _ollama_qwen3moe(draft: Draft) -> None:
 
 def _ollama_qwen35(draft: Draft) -> None:
     keys = draft.keys
-    counts = keys.get("attention.head_count_kv")
-    if isinstance(counts, np.ndarray) and counts.size:  # with 0 for each recurrent block
-        keys["attention.head_count_kv"] = counts.max().item()
-        if "full_attention_interval" not in keys and not counts.all():
-            keys.setdefault("attention.recurrent_layers", (counts == 0).tolist())
-    sections = keys.get("rope.dimension_sections")
-    if isinstance(sections, np.ndarray) and sections.shape == (3,):
-        keys["rope.dimension_sections"] = np.pad(sections, (0, 1))
+    if counts := draft.counts("attention.head_count_kv"):  # with 0 for each recurrent block
+        keys["attention.head_count_kv"] = max(counts)
+        if "full_attention_interval" not in keys and 0 in counts:
+            keys.setdefault("attention.recurrent_layers", [count == 0 for count in counts])
+    _ollama_rope_sections(draft)
     if draft.says("ssm.v_head_reordered", True):  # which is llama.cpp's order
         del keys["ssm.v_head_reordered"]
+
+
+def _ollama_qwen3vl(draft: Draft) -> None:
+    _ollama_rope_sections(draft)
+    if taps := _length(draft.keys.get("vision.deepstack_visual_indexes")):
+        draft.keys.setdefault("n_deepstack_layers", taps)
+
+
+def _ollama_rope_sections(draft: Draft) -> None:
+    """It has three names for them, and leaves out llama.cpp's empty fourth section."""
+    for key in ("mrope_sections", "rope.mrope_section", "rope.dimension_sections"):
+        if len(sections := draft.counts(key)) == 3:
+            draft.keys["rope.dimension_sections"] = [*sections, 0]
 
 
 def _length(value: object) -> int:
@@ -256,6 +272,7 @@ OLLAMA_FAMILIES = {
     "mistral3": _ollama_mistral3,
     "olmo3": _ollama_olmo3,
     "qwen3moe": _ollama_qwen3moe,
+    "qwen3vl": _ollama_qwen3vl,
     "qwen35": _ollama_qwen35,
     "qwen35moe": _ollama_qwen35,
 }

@@ -22,16 +22,17 @@ def written_beside(model: Path) -> Path:
 
 
 def projector_among(names: Collection[str], model: str) -> str | None:
-    """The one that is named after the model or, if there is one model alone, whichever it has."""
+    """The one that is named after the model or, if there is one model alone, one whose name agrees."""
     ggufs = sorted(filter(is_gguf, names))
     projectors = [name for name in ggufs if "mmproj" in name.lower() and name != model]
     if not projectors:
         return None
-    found = [name for name in projectors if _title(name) == _title(model)]
-    if not found and all(
-        len(set(map(_title, kind))) == 1 for kind in (projectors, model_files(ggufs))
-    ):
-        found = projectors
+    title = _title(model)
+    found = [name for name in projectors if _title(name) == title]
+    if not found and all(_title(name) == title for name in model_files(ggufs)):
+        found = [name for name in projectors if _title(name) < title or title < _title(name)]
+        if len(set(map(_title, found))) > 1:
+            return None
     types = [quantization_of(model), *_PREFERRED_TYPES]
 
     def rank(name: str) -> tuple[bool, int]:
@@ -42,8 +43,8 @@ def projector_among(names: Collection[str], model: str) -> str | None:
     return min(found, key=rank, default=None)
 
 
-def _title(name: str) -> tuple[str, ...]:
+def _title(name: str) -> frozenset[str]:
     """The words of a file's name that say which model it is."""
     stem = QUANTIZATION.sub("", PurePosixPath(unsplit(name)).stem).lower()
     others = {"", "mmproj", "model", *RECIPE_WORDS}
-    return tuple(word for word in re.split(r"[-._ ]", stem) if word not in others)
+    return frozenset(re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", stem)) - others

@@ -9,6 +9,7 @@ from pyengine.runtime.prefixes import (
     LONG_PROMPT,
     WORTH_SHARING,
     PrefixCache,
+    needs_snapshots,
     shareable,
     snapshot_marks,
 )
@@ -46,6 +47,8 @@ class Reuse:
                 request.boundaries,
                 stored=bool(self._store),
             )
+            if request.insets and needs_snapshots(state.layout):  # other questions may follow it
+                entry.marks |= {each.end for each in request.insets[-1:] if each.end > state.length}
             if seen_before >= state.length + WORTH_SHARING:  # two prompts part here; more may
                 entry.marks.add(seen_before)
         entry.resumed = entry.computed = state.length

@@ -100,7 +100,7 @@ class Encoder:
 
     def _passes_for(self, size: Size) -> _Passes:
         rows, columns = (count * self._merge for count in self.token_grid(size))
-        places = self._by_squares(np.stack(np.indices((rows, columns), np.int32), axis=-1))
+        places = self._by_squares(np.indices((rows, columns), np.int32).transpose(1, 2, 0))
         table = _stretched(_stretched(self._graph.position_table, rows, 0), columns, 1)
         patches = Segment([0] * len(places), 0, len(places), rope_positions=places)
         tower, projector = (Executor(plan, self._threads) for plan in self._plans(size))

@@ -7,8 +7,9 @@ import hashlib
 import io
 import os
 import re
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from pyengine.errors import UnsupportedModelError
 
 try:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image, UnidentifiedImageError
 except ImportError:
     raise UnsupportedModelError(
         "Pictures need Pillow: install pyengine with its `vision` extra, or `pip install pillow`."
@@ -34,6 +35,16 @@ _DATA_URL = re.compile(r"data:[^,]*?(;base64)?,", re.IGNORECASE)
 _URL = re.compile(r"\w\w+://")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")  # Pillow would clip these to white
 _SIXTEEN_TO_EIGHT_BITS = 257
+# What undoes each of EXIF's orientations. Pillow's helper also rewrites the EXIF, which can fail.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Photo:
@@ -58,9 +69,7 @@ class Photo:
         if not isinstance(self._content, bytes):
             return self._content
         with self._decoding():
-            image = _opened(self._content)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+            return _as_rgb(_upright(_opened(self._content)))
 
     def _copy_of(self, source: Any) -> bytes | Image.Image:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -72,7 +81,7 @@ class Photo:
         if isinstance(source, Image.Image):
             self._check_size(*source.size)
             with self._decoding():
-                return _as_rgb(ImageOps.exif_transpose(source))
+                return _as_rgb(_upright(source)).copy()
         if not hasattr(source, "__array__"):
             raise TypeError(
                 f"{self._where} must be a path, bytes, a Pillow image or an array, "
@@ -97,7 +106,7 @@ class Photo:
             yield
         except MemoryError:
             raise
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(
                 f"{self._where} is no picture of a known format: {', '.join(FORMATS)}."
             ) from None
@@ -126,6 +135,15 @@ def _opened(content: bytes) -> Image.Image:
     return Image.open(io.BytesIO(content), formats=[each for each in FORMATS if each in Image.OPEN])
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers pass over a damaged EXIF too
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        if orientation in _TURNS:
+            return image.transpose(_TURNS[orientation])
+    return image
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     """What is transparent becomes white, as on a page."""
     if image.mode in _DEEP_MODES:
@@ -136,14 +154,12 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
-        screen = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
-        )
+        with suppress(ImageCms.PyCMSError):  # a damaged profile leaves the plain formula
+            profiles = (io.BytesIO(profile), ImageCms.createProfile("sRGB"))
+            image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.has_transparency_data:
         page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(page, image.convert("RGBA"))
-    image.load()
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -4,6 +4,8 @@ import math
 import re
 from functools import partial
 
+import numpy as np
+
 from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import MAX_LAYERS, Settings
 from pyengine.architectures.tensors import computed
@@ -74,7 +76,7 @@ def deepstack_flags(tower: Settings, blocks: int, usual: list[int]) -> list[bool
 
 
 def imported(tensors: dict[str, Tensor], settings: Settings, hub: bool) -> None:
-    """llama.cpp has a kernel for each frame, and numbers a tap after its block."""
+    """llama.cpp has a kernel for each frame, one matrix for Q, K and V, and taps named by block."""
     patch = settings.count("patch_size", most=MOST_PATCH)
     width = settings.count("embedding_length")
     if both := tensors.get(PATCHES):
@@ -83,10 +85,21 @@ def imported(tensors: dict[str, Tensor], settings: Settings, hub: bool) -> None:
             shape = (width, CHANNELS, patch, patch)
             tensors[name] = computed(name, shape, partial(_frame, both, index))
     flags = settings.pattern(DEEPSTACK, settings.count("block_count", most=MAX_LAYERS), 1)
+    for name in [name for name in tensors if ".attn_q." in name]:  # Ollama splits them
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{role}"), None) for role in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = _stacked(name, list(filter(None, parts)))
     for number, block in enumerate(index for index, flag in enumerate(flags) if flag):
         for name in list(tensors):
             if found := re.fullmatch(rf"v\.tap\.{number}\.(?:linear_)?(.+)", name):
                 tensors[f"v.deepstack.{block}.{found[1]}"] = tensors.pop(name)
+
+
+def _stacked(name: str, parts: list[Tensor]) -> Tensor:
+    first = parts[0]
+    shape = (len(parts) * sum(first.shape[:1]), *first.shape[1:])
+    if all((each.dtype, each.shape) == (first.dtype, first.shape) for each in parts):
+        return Tensor(name, first.dtype, shape, lambda: np.concatenate([x.data for x in parts]))
+    return computed(name, shape, lambda: np.concatenate([x.floats().ravel() for x in parts]))
 
 
 def _frame(kernel: Tensor, index: int) -> Floats:

@@ -1,6 +1,9 @@
 """Prompts with pictures, against transformers and llama.cpp."""
 
 import ctypes
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,3 +179,10 @@ def test_smolvlms_rows_in_q8_0(smolvlm):
         found = inset.rows.make()
     lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)
     assert ((expected * found).sum(axis=1) / lengths).min() > 0.99
+
+
+def test_the_example_reads_its_receipt():
+    example = Path(__file__).parents[2] / "examples" / "read_receipt.py"
+    command = [sys.executable, example, real.hub_folder("smolvlm-256m")]
+    printed = subprocess.check_output(command, text=True)
+    assert printed == "Receipt(store='Corner Market', date='2025-03-14', total=17.45)\n"
