@@ -26,7 +26,7 @@ class Receipt:
 def drawn_receipt() -> Image.Image:
     paper = Image.new("RGB", (512, 512), "white")
     pen = ImageDraw.Draw(paper)
-    pen.text((256, 50), "Corner Market", "black", anchor="mm", font_size=48)
+    pen.text((256, 50), "Harbor Bakery", "black", anchor="mm", font_size=48)
     pen.text((256, 115), "Date: 2025-03-14", "black", anchor="mm", font_size=30)
     for row, (name, price) in enumerate([*ITEMS.items(), ("TOTAL", sum(ITEMS.values()))]):
         pen.text((70, 190 + 65 * row), name, "black", font_size=34)

@@ -22,7 +22,7 @@ def written_beside(model: Path) -> Path:
 
 
 def projector_among(names: Collection[str], model: str) -> str | None:
-    """The one that is named after the model or, if there is one model alone, one whose name agrees."""
+    """The one that is named after the model. Beside one model alone, a vaguer name will do."""
     ggufs = sorted(filter(is_gguf, names))
     projectors = [name for name in ggufs if "mmproj" in name.lower() and name != model]
     if not projectors:

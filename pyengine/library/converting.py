@@ -15,6 +15,7 @@ from pyengine.conversion import QUANTIZE_TYPES, convert
 from pyengine.conversion.recipes import recipe_named
 from pyengine.conversion.to_gguf import gguf_layout
 from pyengine.text import load_tokenizer
+from pyengine.vision.finding import Tower
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,10 @@ def converted_headers(original: Checkpoint, quantize: str) -> Checkpoint:
     with tempfile.TemporaryFile() as spool:
         spool.write(layout.header)
         spool.flush()
-        return replace(gguf_reader.read_header(MappedFile(name, spool).whole), name=name)
+        headers = gguf_reader.read_header(MappedFile(name, spool).whole)
+    # The copy will have its projector beside it. Headers are only asked whether there is one.
+    sees = Tower(original, network, None, None).exists
+    return replace(headers, name=name, projector=Path if sees else None)
 
 
 def copy_path(model: HubModel, quantize: str) -> Path:

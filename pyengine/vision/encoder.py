@@ -13,6 +13,7 @@ from pyengine.native.plan import FLOAT_BYTES
 from pyengine.native.weights import copied_bytes
 from pyengine.vision.family import Layout, Size
 from pyengine.vision.projector import Projector
+from pyengine.vision.resizing import resized
 from pyengine.vision.tower import CHANNELS
 
 if TYPE_CHECKING:
@@ -60,11 +61,11 @@ class Encoder:
     def cut(self, image: Image, layout: Layout) -> list[NDArray[np.uint8]]:
         """The pixels of each tile."""
         for size in layout.resizes:
-            image = image.resize(size, self._filter)
+            image = resized(image, size, self._filter, self._threads)
         tiles = []
         for (width, height), corner in layout.tiles:
             if corner is None:
-                tiles.append(image.resize((width, height), self._filter))
+                tiles.append(resized(image, (width, height), self._filter, self._threads))
             else:
                 left, top = corner
                 tiles.append(image.crop((left, top, left + width, top + height)))

@@ -185,4 +185,4 @@ def test_the_example_reads_its_receipt():
     example = Path(__file__).parents[2] / "examples" / "read_receipt.py"
     command = [sys.executable, example, real.hub_folder("smolvlm-256m")]
     printed = subprocess.check_output(command, text=True)
-    assert printed == "Receipt(store='Corner Market', date='2025-03-14', total=17.45)\n"
+    assert printed == "Receipt(store='Harbor Bakery', date='2025-03-14', total=17.45)\n"

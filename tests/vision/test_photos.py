@@ -11,6 +11,7 @@ from PIL import Image
 from support.pictures import drawing, encoded
 
 from pyengine.vision.photos import Photo, from_data_url
+from pyengine.vision.resizing import resized
 
 UPRIGHT = drawing(64, 48)
 GREY = UPRIGHT.convert("L")
@@ -116,6 +117,13 @@ def test_paths_and_data_urls(tmp_path):
         assert_shows(source, UPRIGHT)
     with pytest.raises(ValueError, match="must be a data URL"):
         from_data_url(str(path), "The picture")
+
+
+@pytest.mark.parametrize("size", [(1024, 770), (300, 256), (700, 999), (700, 513)])
+@pytest.mark.parametrize("resample", [1, 2, 3])
+def test_threads_resize_as_pillow_does(size, resample):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (513, 700, 3), np.uint8))
+    assert resized(noise, size, resample, 3).tobytes() == noise.resize(size, resample).tobytes()
 
 
 def png_header(width, height):

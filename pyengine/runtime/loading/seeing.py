@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.budget import LEAST_CONTEXT, megabytes
+from pyengine.runtime.calls.inputs import Inputs
+from pyengine.runtime.engine import engine
+from pyengine.runtime.info import ModelInfo
 from pyengine.runtime.loading.blueprint import Blueprint
 from pyengine.runtime.state import state_bytes
-from pyengine.text import Tokenizer
 
 if TYPE_CHECKING:
     from pyengine.runtime.calls.pictures import Sight
@@ -19,13 +21,11 @@ if TYPE_CHECKING:
 class Seeing:
     """Any number of threads may use it."""
 
-    def __init__(
-        self, model: Blueprint, tokenizer: Tokenizer, calls: Calls, *, strict: bool
-    ) -> None:
+    def __init__(self, model: Blueprint, inputs: Inputs, calls: Calls, *, strict: bool) -> None:
         """`strict` means a memory_limit."""
         self._model = model
-        self._tokenizer = tokenizer
-        self._reserve = partial(_reserve, calls, model.context_length) if strict else None
+        self._tokenizer = inputs.tokenizer
+        self._reserve = _Reserve(calls, inputs.info, strict=strict)
         self._lock = threading.Lock()
         self._sight: Sight | None = None
 
@@ -43,15 +43,35 @@ class Seeing:
             return self._sight
 
 
-def _reserve(calls: Calls, context_length: int, size: int, tokens: int) -> None:
-    """On the engine thread. Pictures get their memory at the expense of the KV cache."""
-    scheduler = calls.scheduler
-    length = min(tokens + LEAST_CONTEXT, context_length)
-    needed = size + state_bytes(scheduler.runner.layout, length, scheduler.runner.rows)
-    if needed > scheduler.pool.limit:
-        raise MemoryError(
-            f"This picture takes {megabytes(size)} more, for which memory_limit leaves no room. "
-            f"Raise it by at least {megabytes(needed - scheduler.pool.limit + 5e5)}, or give a "
-            "smaller picture with detail 'low'."
-        )
-    scheduler.pool.shrink(size)
+class _Reserve:
+    """The memory of pictures. What the largest so far has needed stays set aside."""
+
+    def __init__(self, calls: Calls, info: ModelInfo, *, strict: bool) -> None:
+        self._calls = calls
+        self._info = info
+        self._strict = strict
+        self._taken = 0
+
+    def __call__(self, size: int, tokens: int) -> None:
+        if self._strict and size > self._taken:
+            engine.call(partial(self._take_from_kv_cache, size, tokens))
+        elif size > self._info.memory_budget:
+            raise MemoryError(
+                f"This picture takes {megabytes(size)}, and this device can spare "
+                f"{megabytes(self._info.memory_budget)}. Give a smaller one, with detail 'low'."
+            )
+
+    def _take_from_kv_cache(self, size: int, tokens: int) -> None:
+        scheduler = self._calls.scheduler
+        runner = scheduler.runner
+        more = max(0, size - self._taken)
+        length = min(tokens + LEAST_CONTEXT, self._info.context_length)
+        missing = more + state_bytes(runner.layout, length, runner.rows) - scheduler.pool.limit
+        if missing > 0:
+            raise MemoryError(
+                f"This picture takes {megabytes(size)}, for which memory_limit leaves no room. "
+                f"Raise it by at least {megabytes(missing + 5e5)}, or give a smaller picture, "
+                "with detail 'low'."
+            )
+        scheduler.pool.shrink(more)
+        self._taken += more

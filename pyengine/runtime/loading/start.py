@@ -67,7 +67,7 @@ def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     inputs = Inputs(info, tokenizer)
     recommended = recommended_options(checkpoint)
     suppressed = suppressed_tokens(checkpoint, info.vocabulary_size)
-    seeing = Seeing(model, tokenizer, calls, strict=fit.strict)
+    seeing = Seeing(model, inputs, calls, strict=fit.strict)
     generations = Generations(inputs, template, calls, recommended, suppressed, seeing.sight)
     return Parts(model, tokenizer, template, inputs, generations, calls)
 
