@@ -1,6 +1,7 @@
 """Prompts with pictures, against transformers and llama.cpp."""
 
 import ctypes
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -80,6 +81,36 @@ def test_random_weights_in_transformers(name, tmp_path):
             ids = model.render(messages)
             assert ids == inputs["input_ids"][0].tolist()
             assert_close(model.logits(ids), expected)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_published_dimensions(name, tmp_path):
+    """Heads of 72, and rows of 4304 and 588 values, fill no whole blocks. One layer shows that."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    folder = tiny_seeing_model(name, tmp_path / "hub")
+    config = AutoConfig.from_pretrained(folder)
+    tower = config.vision_config
+    tower.update({"hidden_size": 1152, "intermediate_size": 4304})
+    tower.update({"num_hidden_layers": 1, "num_attention_heads": 16})
+    if name == "gemma3":
+        tower.update({"patch_size": 14, "image_size": 336})
+        size = {"size": {"height": 336, "width": 336}}
+        (folder / "preprocessor_config.json").write_text(json.dumps(size))
+    torch.manual_seed(0)
+    theirs = AutoModelForImageTextToText.from_config(config).requires_grad_(False)
+    for parameter in theirs.parameters():  # some start as zeros
+        parameter += 0.02 * torch.randn_like(parameter)
+    theirs.to(torch.bfloat16).save_pretrained(folder)
+    messages = asking(drawing(), "What is it?")
+    inputs = transformers_inputs(transformers_processor(name, folder), messages)
+    expected = transformers_model(folder)(**inputs).logits[0].numpy()
+    with pyengine.load(folder, threads=1) as model:
+        assert_close(model.logits(model.render(messages)), expected)
+        small = model.save(tmp_path / "small.gguf", quantize="Q8_0")
+    with pyengine.load(folder, projector=small.with_name("mmproj-small.gguf"), threads=1) as model:
+        assert_close(model.logits(model.render(messages)), expected, 0.05)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3vl"])
