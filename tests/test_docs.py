@@ -15,6 +15,7 @@ from support.containers import read_hub
 from support.forms import FORMS, SMALL
 from support.frontends import serving
 from support.models import tiny_model, write_safetensors
+from support.pictures import drawing, tiny_seeing_model
 
 import pyengine
 from pyengine.architectures.families import qwen3
@@ -66,6 +67,9 @@ def files(tmp_path_factory):
     folder = tiny_model("llama", root / "a/hub-folder", max_position_embeddings=2048)
     for name in ("model.gguf", "base.gguf"):
         pyengine.convert(folder, root / name)
+    seeing = tiny_seeing_model("smolvlm", root / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    pyengine.convert(seeing, root / "vision.gguf")
+    drawing().save(root / "photo.jpg")
     write_peft(root / "my-adapter", random_factors("llama"))
     write_gguf_adapter(root / "style.gguf", random_factors("llama"))
     older = {

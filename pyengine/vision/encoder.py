@@ -11,7 +11,7 @@ from pyengine.native import Executor, Plan, Segment
 from pyengine.native.graph import Floats, require
 from pyengine.native.plan import FLOAT_BYTES
 from pyengine.native.weights import copied_bytes
-from pyengine.vision.family import Layout, Size
+from pyengine.vision.family import Layout, Size, Tile
 from pyengine.vision.projector import Projector
 from pyengine.vision.resizing import resized
 from pyengine.vision.tower import CHANNELS
@@ -62,14 +62,7 @@ class Encoder:
         """The pixels of each tile."""
         for size in layout.resizes:
             image = resized(image, size, self._filter, self._threads)
-        tiles = []
-        for (width, height), corner in layout.tiles:
-            if corner is None:
-                tiles.append(resized(image, (width, height), self._filter, self._threads))
-            else:
-                left, top = corner
-                tiles.append(image.crop((left, top, left + width, top + height)))
-        return [np.asarray(tile) for tile in tiles]
+        return [np.asarray(self._part(image, tile)) for tile in layout.tiles]
 
     def encode(self, tile: NDArray[np.uint8]) -> Floats:
         size = (tile.shape[1], tile.shape[0])
@@ -90,6 +83,13 @@ class Encoder:
             total += plan.scratch_bytes(plan.rows, plan.rows) + sum(map(copied_bytes, plan.weights))
             total += 2 * plan.rows * FLOAT_BYTES * sum(each.width for each in plan.inputs)
         return total
+
+    def _part(self, image: Image, tile: Tile) -> Image:
+        if tile.corner is None:
+            return resized(image, tile.size, self._filter, self._threads)
+        left, top = tile.corner
+        width, height = tile.size
+        return image.crop((left, top, left + width, top + height))
 
     def _plans(self, size: Size) -> tuple[Plan, Plan]:
         graph = self._graph

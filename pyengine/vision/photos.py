@@ -158,8 +158,9 @@ def _as_rgb(image: Image.Image) -> Image.Image:
             profiles = (io.BytesIO(profile), ImageCms.createProfile("sRGB"))
             image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.has_transparency_data:
-        page = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(page, image.convert("RGBA"))
+        ink = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", ink.size, "white")
+        image.paste(ink, mask=ink)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -31,8 +32,8 @@ MOST_PICTURES = 64
 KEPT_ROW_BYTES = 16_000_000
 _KEPT_SIZES = 1024
 _DETAILS = (None, "auto", "high", "low")
-_DECODING_BYTES_PER_PIXEL = 16  # four in Pillow's memory, for each copy on the way to upright RGB
-_RESIZING_BYTES_PER_PIXEL = 12
+_PIXEL_BYTES = 4  # in Pillow's memory
+_DECODING_COPIES = 3  # on the way to upright RGB, and then to another size
 _TILE = -1  # stands for a tile's tokens while the text around them is tokenized
 
 
@@ -86,12 +87,10 @@ class Sight:
     def make_room(self, size: Size, *, low: bool) -> None:
         layout = self.layout(size, low=low)
         tiles = [tile.size for tile in layout.tiles]
-        resized = max(width * height for width, height in (*layout.resizes, *tiles))
-        working = (
-            _DECODING_BYTES_PER_PIXEL * size[0] * size[1] + _RESIZING_BYTES_PER_PIXEL * resized
-        )
+        largest = max(map(math.prod, (*layout.resizes, *tiles)))
+        pixels = _DECODING_COPIES * math.prod(size) + (1 + len(layout.resizes)) * largest
         tokens = sum(rows * columns for rows, columns in map(self.eye.token_grid, tiles))
-        self.eye.make_room(tiles[0], working + KEPT_ROW_BYTES, tokens)
+        self.eye.make_room(tiles[0], _PIXEL_BYTES * pixels + KEPT_ROW_BYTES, tokens)
 
 
 class Picture:
