@@ -26,6 +26,7 @@ from benchmarks.engines import open_peer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE = 512
+TILE_TOKENS = 64  # more than all the text of a prompt here
 CASES = {"one tile": ((TILE, TILE), "low"), "fully tiled": ((1600, 1200), "high")}
 
 
@@ -55,7 +56,8 @@ def best_seconds(work: Callable[[], object], rounds: int) -> float:
 def converted(source: Path, folder: Path, quantize: str) -> tuple[Path, dict[str, Path]]:
     """The model, and its projector for each `detail`.
 
-    llama.cpp has no `detail`. It takes one tile only from a projector that states no longest edge.
+    llama.cpp has no `detail`, but does not enlarge a picture if the projector states no longest
+    edge. Even then it encodes a lone tile twice, so there is also a ratio for each tile.
     """
     path = folder / f"smolvlm-{quantize}.gguf"
     projectors = {
@@ -74,7 +76,7 @@ def our_first_token(
 ) -> tuple[float, int]:
     with pyengine.load(path, projector=projector, threads=threads) as model:
         ask = partial(model.chat, messages, max_tokens=1, cache=False)
-        return best_seconds(ask, rounds), len(model.render(messages))
+        return best_seconds(ask, rounds), len(model.render(messages)) // TILE_TOKENS
 
 
 def peer_first_token(
@@ -95,28 +97,29 @@ def peer_first_token(
     seconds = best_seconds(partial(model.create_chat_completion, messages, max_tokens=1), rounds)
     tokens = model.n_tokens
     model.close()
-    return seconds, tokens
+    return seconds, tokens // TILE_TOKENS
 
 
 def compare_first_tokens(source: Path, args: argparse.Namespace) -> None:
-    print("| Picture | Type | pyengine | Tokens | llama-cpp-python | Tokens | Ratio |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Picture | Type | pyengine | Tiles | llama-cpp-python | Tiles | Ratio | A tile |")
+    print("|---|---|---|---|---|---|---|---|")
     for quantize in args.types:
         flash_attention = [False, True]
         path, projectors = converted(source, args.folder, quantize)
         for case, (size, detail) in CASES.items():
             trial = (path, projectors[detail], question(drawing(size), detail), args.threads)
             rounds = args.rounds if case == "one tile" else 1
-            ours, our_tokens = our_first_token(*trial, rounds + 1)
+            ours, our_tiles = our_first_token(*trial, rounds + 1)
             peers = {
                 each: peer_first_token(*trial, rounds, flash_attention=each)
                 for each in flash_attention
             }
             flash_attention = [min(peers, key=peers.__getitem__)]  # the long case takes the faster
-            theirs, their_tokens = peers[flash_attention[0]]
+            theirs, their_tiles = peers[flash_attention[0]]
+            per_tile = (theirs / their_tiles) / (ours / our_tiles)
             print(
-                f"| {case} | {quantize} | {ours:.2f} s | {our_tokens} | {theirs:.2f} s "
-                f"| {their_tokens} | {theirs / ours:.1f}x |",
+                f"| {case} | {quantize} | {ours:.2f} s | {our_tiles} | {theirs:.2f} s "
+                f"| {their_tiles} | {theirs / ours:.1f}x | {per_tile:.1f}x |",
                 flush=True,
             )
 

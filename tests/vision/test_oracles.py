@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -126,8 +127,9 @@ def test_pictures_of_any_shape_get_the_processors_tokens(name, tmp_path):
             assert model.render(messages) == expected, size
 
 
-def llama_cpp_logits(path, text, images):
-    """Those after the last token. `text` has llama.cpp's marker for each picture."""
+@contextmanager
+def in_llama_cpp(path, text, images):
+    """Its model, its tower and the prompt's chunks. `text` has its marker for each picture."""
     import llama_cpp
     from llama_cpp import mtmd_cpp as mtmd
 
@@ -135,7 +137,6 @@ def llama_cpp_logits(path, text, images):
     options = mtmd.mtmd_context_params_default()
     options.n_threads = 1
     options.warmup = False
-    options.image_min_tokens = 1
     projector = bytes(path.with_name(f"mmproj-{path.name}"))
     context = mtmd.mtmd_init_from_file(projector, llama.model, options)
     assert context
@@ -146,12 +147,33 @@ def llama_cpp_logits(path, text, images):
     prompt = mtmd.mtmd_input_text(text.encode(), len(text.encode()), False, True)
     chunks = mtmd.mtmd_input_chunks_init()
     assert mtmd.mtmd_tokenize(context, chunks, ctypes.byref(prompt), bitmaps, len(images)) == 0
-    end = ctypes.byref(llama_cpp.llama_pos(0))
-    assert mtmd.mtmd_helper_eval_chunks(context, llama.ctx, chunks, 0, 0, 512, True, end) == 0
-    last = llama_cpp.llama_get_logits_ith(llama.ctx, -1)
-    logits = np.ctypeslib.as_array(last, (llama.n_vocab(),)).copy()
+    yield llama, context, chunks
     mtmd.mtmd_free(context)
-    return logits
+
+
+def llama_cpp_logits(path, text, images):
+    """Those after the last token."""
+    import llama_cpp
+    from llama_cpp import mtmd_cpp as mtmd
+
+    with in_llama_cpp(path, text, images) as (llama, context, chunks):
+        end = ctypes.byref(llama_cpp.llama_pos(0))
+        assert mtmd.mtmd_helper_eval_chunks(context, llama.ctx, chunks, 0, 0, 512, True, end) == 0
+        last = llama_cpp.llama_get_logits_ith(llama.ctx, -1)
+        return np.ctypeslib.as_array(last, (llama.n_vocab(),)).copy()
+
+
+def test_smolvlms_rows_in_llama_cpp(tmp_path):
+    """It puts other tokens around the tiles than the processor does, so logits would differ."""
+    from llama_cpp import mtmd_cpp as mtmd
+
+    path = pyengine.convert(tiny_seeing_model("smolvlm", tmp_path / "hub"), tmp_path / "a.gguf")
+    image = drawing(96, 64)
+    with pyengine.load(path, threads=1) as model:
+        found = model.render(asking(image)).insets[0].rows.make()
+    with in_llama_cpp(path, "<__media__>", [image]) as (_, context, chunks):
+        assert mtmd.mtmd_encode_chunk(context, mtmd.mtmd_input_chunks_get(chunks, 1)) == 0
+        assert_close(found, np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), found.shape))
 
 
 @pytest.mark.parametrize("name", SEEING[1:])
