@@ -47,7 +47,7 @@ class Registry:
             suited = (served for served in self.models if served.info.kind == kind)
             return next(suited, self.models[0])
         for served in self.models:
-            if tagged(served.name) == tagged(name):
+            if tagged(served.name) == tagged(name) or served.alias == name:
                 return served
         names = ", ".join(repr(served.name) for served in self.models)
         message = f"there is no model {name!r:.200}; this server has {names}"

@@ -20,6 +20,7 @@ class Served:
     load: Callable[[], pyengine.Model] | None = None  # None if it must never be unloaded
     model: pyengine.Model | None = None
     thinks: bool = False
+    alias: str | None = None  # the path or hub id as it was given, if no name was
     share: int = 0  # the bytes of the budget that it takes while it is loaded
 
     users: set[Turn] = field(default_factory=set)

@@ -91,9 +91,11 @@ def share_out(
         try:
             with load() as model:
                 check(model)
-                models.append(Served(name, model.info, load, thinks=can_think(model), share=share))
+                thinks = can_think(model)
         except (pyengine.Error, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
+        alias = None if source.name else source.path
+        models.append(Served(name, model.info, load, thinks=thinks, alias=alias, share=share))
     return Registry(models, room)
 
 

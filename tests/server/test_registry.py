@@ -165,6 +165,7 @@ def test_the_command_names_models_and_gives_each_its_flags(folders, alone, tmp_p
         assert [card["id"] for card in cards] == ["talk", "b"]
         assert (cards[0]["max_model_len"], loaded(url)) == (99, "")
         assert (ask(url, "talk"), ask(url, "b")) == (alone["a"], alone["b"])
+        assert ask(url, str(folders["b"])) == alone["b"]
 
 
 def test_a_lone_model_answers_to_any_name_and_comes_back_when_unloaded(folders, alone, tmp_path):
