@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyengine
 from pyengine.cli import cluster, loading, options, terminal, values
+from pyengine.server import heap
 from pyengine.server.settings import LIMITS, Settings, without_chat_options
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ def run(args: Namespace) -> None:
         raise ModuleNotFoundError(
             f"the server needs {error.name}; in pyengine's folder, run: pip install '.[server]'"
         ) from None
+    heap.share_among_threads()
     register = _several if len(args.models) > 1 else _one
     with listen(settings) as listener, closing(register(args, defaults)) as registry:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from pyengine.server import heap
 from pyengine.server.errors import ApiError
 from pyengine.server.served import Served, Turn
 
@@ -38,7 +39,7 @@ class Registry:
         self._changing = asyncio.Lock()  # held to load or unload
         self._became_idle = asyncio.Event()
         self._expiring: set[asyncio.Task[None]] = set()
-        # Always the same thread, since each thread keeps the heap that it once needed.
+        # A thread of its own, so that a load never waits behind the tokenizing of requests.
         self._loader = ThreadPoolExecutor(1, "pyengine loader")
 
     def find(self, name: str | None, kind: str | None = None) -> Served:
@@ -155,6 +156,7 @@ class Registry:
             served.model = None
             await self._on_loader(model.close)
             await self._on_loader(gc.collect)  # a tokenizer in a cycle would stay for long
+            await self._on_loader(heap.trim)
             log.info("Unloaded %s", served.name)
 
     async def _on_loader(self, work: Callable[[], T]) -> T:
