@@ -70,7 +70,11 @@ def words(text: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", text.lower())
 
 
-def bm25(texts: list[str], k1: float = 1.2, b: float = 0.75) -> Callable[[str], list[str]]:
+def bm25(
+    entries: list[tuple[str, str]], k1: float = 1.2, b: float = 0.75
+) -> Callable[[str], list[str]]:
+    """Each entry is a text to match, and the passage that it stands for."""
+    texts = [text for text, _ in entries]
     counts = [Counter(words(text)) for text in texts]
     holders = Counter(word for count in counts for word in count)
     mean_length = sum(count.total() for count in counts) / len(texts)
@@ -85,7 +89,7 @@ def bm25(texts: list[str], k1: float = 1.2, b: float = 0.75) -> Callable[[str], 
 
     def search(question: str) -> list[str]:
         order = sorted(range(len(texts)), key=lambda index: -score(question, counts[index]))
-        return [texts[index] for index in order[:TOP]]
+        return list(dict.fromkeys(entries[index][1] for index in order))[:TOP]
 
     return search
 
@@ -103,7 +107,10 @@ def main() -> None:
             print(f"The docs no longer hold the phrases for: {question}")
     index = example["Index"](passages)
     methods = {
-        "BM25": bm25(texts),
+        "BM25 on paragraphs": bm25(
+            [(f"{each.heading}: {each.text}", each.text) for each in passages]
+        ),
+        "BM25 on the example's excerpts": bm25([(text, each.text) for text, each in index.entries]),
         "The example": lambda question: [each.text for each in index.search(question, TOP)],
     }
     for name, search in methods.items():

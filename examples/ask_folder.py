@@ -13,45 +13,51 @@ import pyengine
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2:Q8_0"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2:Q8_0"
-CANDIDATES = 40
-PASSAGE_CHARACTERS = 600
+CANDIDATES = 50
 
 
 class Passage(NamedTuple):
     source: str
+    heading: str
     text: str
 
 
 def read_passages(folder: Path) -> Iterator[Passage]:
-    """Each paragraph under its heading. A long one, such as a table, is cut between lines."""
+    """Each paragraph, list or table."""
     for path in sorted([*folder.rglob("*.md"), *folder.rglob("*.txt")]):
         heading = path.stem
         content = path.read_text(encoding="utf-8-sig", errors="replace")
-        for paragraph in re.finditer(r"(?:.*\S.*\n?)+", content):
+        for paragraph in re.finditer(r"(?m)(?:^.*\S.*\n?)+", content):
             if re.fullmatch(r"#+ .*\n?", paragraph[0]):
                 heading = paragraph[0].strip("# \n")
-                continue
-            line = content.count("\n", 0, paragraph.start()) + 1
-            size = PASSAGE_CHARACTERS
-            for part in re.findall(rf"(?s).{{1,{size}}}(?:\n|\Z)|.{{1,{size}}}", paragraph[0]):
-                yield Passage(f"{path.relative_to(folder)}:{line}", f"{heading}: {part.strip()}")
-                line += part.count("\n")
+            else:
+                line = content.count("\n", 0, paragraph.start()) + 1
+                yield Passage(f"{path.relative_to(folder)}:{line}", heading, paragraph[0])
+
+
+def excerpts(passage: Passage) -> Iterator[str]:
+    """The whole, and each sentence or row: among others, the one that answers is easily missed."""
+    parts = re.split(r"(?<=\.)\s+(?=[A-Z`\[])|\n(?=[|-] )", passage.text)
+    for part in dict.fromkeys([passage.text, *parts]):
+        plain = re.sub(r"\]\([^)]*\)|[\[`*#|]|-{3,}", " ", part)  # without Markdown
+        yield f"{passage.heading}: {' '.join(plain.split())}"
 
 
 class Index:
-    """The embedder narrows many passages to a few, which the slower reranker then reads."""
+    """The embedder narrows many excerpts to a few, which the slower reranker then reads."""
 
     def __init__(self, passages: list[Passage]) -> None:
-        self.passages = passages
+        self.entries = [(text, passage) for passage in passages for text in excerpts(passage)]
         self.embedder = pyengine.load(EMBEDDER)
         self.reranker = pyengine.load(RERANKER)
-        self.vectors = self.embedder.embed([each.text for each in passages], truncate=True)
+        self.vectors = self.embedder.embed([text for text, _ in self.entries], truncate=True)
 
     def search(self, question: str, count: int = 3) -> list[Passage]:
         similarities = self.vectors @ self.embedder.embed(question)
-        near = [self.passages[index] for index in (-similarities).argsort()[:CANDIDATES]]
-        scores = self.reranker.rerank(question, [each.text for each in near], truncate=True)
-        return [near[index] for index in (-scores).argsort()[:count]]
+        near = [self.entries[index] for index in (-similarities).argsort()[:CANDIDATES]]
+        scores = self.reranker.rerank(question, [text for text, _ in near], truncate=True)
+        ranked = (near[index][1] for index in (-scores).argsort())
+        return list(dict.fromkeys(ranked))[:count]
 
 
 def main(source: str, folder: str, question: str) -> None:

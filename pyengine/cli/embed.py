@@ -66,7 +66,7 @@ def _embedded(
         for lines in _batches_of_lines(file):
             try:
                 yield model.embed(map(_decoded, lines), **options)
-            except ValueError as error:
+            except (ValueError, pyengine.ContextOverflowError) as error:
                 raise ValueError(_naming_line(error, lines_done)) from None
             lines_done += len(lines)
             bytes_done += sum(map(len, lines)) + len(lines)

@@ -150,6 +150,8 @@ class Scheduler:
         """Alone, any request may try."""
         if not others:
             return True
+        if not self.runner.layout.block_bytes:  # an encoder's texts hold nothing
+            return len(others) < MOST_RUNNING
         lengths = [len(each.request.tokens) for each in (newcomer, *others)]
         needed = sum(state_bytes(self.runner.layout, each, self.runner.rows) for each in lengths)
         return len(others) < MOST_RUNNING and needed <= self.pool.capacity

@@ -131,8 +131,7 @@ class Tokenizer:
                 if isinstance(piece, int):
                     tokens.append(piece)
                 else:
-                    words = self.vocabulary.splitting.cut(piece, first=not tokens)
-                    tokens += self._encoder.encode(words)
+                    tokens += self._encoder.encode_text(piece, first=not tokens)
         return tokens
 
     def _normalized(self, text: str, late: AddedTokens) -> Iterator[str | int]:

@@ -35,6 +35,9 @@ class WordEncoder:
         self._merger = Merger(
             self.ids, vocabulary.merges, vocabulary.scores, byte_tokens, add_unknown
         )
+        # BERT's words never span a space, so only what the cache lacks needs cutting further.
+        bert = vocabulary.splitting.pre_tokenizer == {"type": "BertPreTokenizer"}
+        self._cuts_late = bert and vocabulary.wordpiece
         self._cache: dict[str, tuple[int, ...]] = {}
 
     def exclude(self, tokens: Iterable[int]) -> None:
@@ -42,8 +45,13 @@ class WordEncoder:
         for token in tokens:
             self.ids.discard(self._vocabulary.tokens[token])
 
+    def encode_text(self, text: str, *, first: bool) -> list[int]:
+        """The tokens of normalized text. `first`: no token precedes it."""
+        if self._cuts_late:
+            return self.encode(filter(None, text.split(" ")))
+        return self.encode(self._vocabulary.splitting.cut(text, first=first))
+
     def encode(self, words: Iterable[str]) -> list[int]:
-        """The tokens of the words that `Splitting.cut` gives."""
         tokens: list[int] = []
         for word in words:
             tokens += self._cache.get(word) or self._encode_new(word)
@@ -52,8 +60,8 @@ class WordEncoder:
     def _encode_new(self, word: str) -> list[int]:
         vocabulary = self._vocabulary
         long = len(word) > _LONG_WORD
-        by_seams = long and not (vocabulary.whole_words or vocabulary.splitting.byte_level)
-        if by_seams and len(pieces := self._seams.split(word)) > 1:
+        whole = vocabulary.whole_words or vocabulary.wordpiece or vocabulary.splitting.byte_level
+        if long and not whole and len(pieces := self._seams.split(word)) > 1:
             return self.encode(pieces)
         tokens = self._tokens(word)
         if len(self._cache) >= _CACHED_WORDS:
@@ -73,7 +81,8 @@ class WordEncoder:
     def _tokens(self, word: str) -> list[int]:
         vocabulary = self._vocabulary
         if vocabulary.wordpiece:
-            return [piece.id for piece in self._wordpiece.tokenize(word)]
+            parts = vocabulary.splitting.cut(word) if self._cuts_late else [word]
+            return [piece.id for part in parts for piece in self._wordpiece.tokenize(part)]
         if vocabulary.unigram:
             return self._unigram_tokens(word)
         whole = vocabulary.whole_words or (vocabulary.whole_line_breaks and word.startswith("\n"))
