@@ -69,7 +69,10 @@ class Embedder:
         def prepare(text: Text) -> Task[Floats]:
             return self._task(feeder.inputs, text, next(rows))
 
-        return len(feeder.run_each(texts, prepare, any_length=True))
+        results = feeder.run_each(texts, prepare, any_length=True)
+        count = len(results)
+        results.clear()  # the feeder holds these views, which would keep every block
+        return count
 
     def _task(self, inputs: Inputs, text: Text, row: Floats) -> Task[Floats]:
         tokens = self._tokens(inputs, text)

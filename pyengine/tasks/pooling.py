@@ -53,7 +53,7 @@ class Pooler:
     def _through_head(self, vector: Doubles) -> Doubles:
         if self._head is None:
             return vector
-        [rows] = self._head.step([Segment([0], 0, 1)], [vector[None]])
+        [rows] = self._head.step([Segment([0], 0, 1)], [vector[None].astype(np.float32)])
         if not all_finite(rows):
             raise ModelFileError(NOT_FINITE)
         return np.array(rows[0], np.float64)

@@ -153,8 +153,9 @@ def _wordpiece(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
 
 
 def _unigram(keys: Mapping[str, Any], fields: dict[str, Any]) -> Vocabulary:
+    fields["add_eos"] = bool(keys.get("add_eos_token", True))
     return Vocabulary(
-        **fields | {"add_eos": bool(keys.get("add_eos_token", True))},
+        **fields,
         splitting=unigram_splitting(keys),
         scores=array("f", keys["scores"]),
         unigram=True,
