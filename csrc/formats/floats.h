@@ -38,21 +38,23 @@ struct BF16 : FloatFormat<BF16, 2> {
 
 #ifdef HAS_ADD_PAIRS
 // Pairs of int16 multiply twice as fast as floats. Under one power of two for each 32 weights,
-// all above 1/128 of the largest fit exactly, and the rest lose at most 2^-15 of the largest.
-struct MultipliedBF16 : Format<32, 64, ShortBlock> {
+// all above 1/128 of the largest (1/16 in F16) fit exactly, and the rest lose at most 2^-15 of it.
+template <class Type>
+struct AsInt16 : Format<32, 64, ShortBlock> {
     UNPACK {
         Block block;
         auto pairs = rows.at<16>(0);
         Shorts peaks[16];
         UNROLLED_FOR (int i = 0; i < 16; i++) peaks[i] = (Shorts)pairs[i] & 0x7fff;
         UNROLLED_FOR (int i = 15; i; i--) peaks[(i - 1) / 2] = larger(peaks[(i - 1) / 2], peaks[i]);
-        Floats peak = (Floats)larger(peaks[0], (Shorts)((Words)peaks[0] << 16));
+        Words both = (Words)larger(peaks[0], (Shorts)((Words)peaks[0] << 16));
+        Floats peak = Type::widen(&both, 1);
         // Adding this rounds a weight to a multiple of the scale, and leaves that in the low bits.
         Floats rounder = leading_power(peak) * (0x1p-14f * ROUNDER);
         block.scale = leading_power(rounder) * 0x1p-23f;
         UNROLLED_FOR (int i = 0; i < 16; i++) {
             auto code = [&](int side) {
-                return (Words)(BF16::widen(&pairs.words[i], side) + rounder);
+                return (Words)(Type::widen(&pairs.words[i], side) + rounder);
             };
             block.codes[i] = low_halves(code(0), code(1));
         }
@@ -60,5 +62,6 @@ struct MultipliedBF16 : Format<32, 64, ShortBlock> {
     }
 };
 #else
-using MultipliedBF16 = BF16;
+template <class Type>
+using AsInt16 = Type;
 #endif

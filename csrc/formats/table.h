@@ -20,12 +20,13 @@ constexpr WeightFormat describe(const char *name) {
 
 // clang-format off
 constexpr WeightFormat WEIGHT_FORMATS[] = {
-    ROW(F32),     ROW(F16),    describe<BF16, MultipliedBF16>("BF16"),
+    ROW(F32),     ROW(F16),    describe<BF16, AsInt16<BF16>>("BF16"),
     ROW(Q4_0),    ROW(Q4_1),   ROW(Q5_0),  ROW(Q5_1),    ROW(Q8_0),
     ROW(Q2_K),    ROW(Q3_K),   ROW(Q4_K),  ROW(Q5_K),    ROW(Q6_K),
     ROW(IQ4_NL),  ROW(IQ4_XS), ROW(MXFP4), ROW(NVFP4),
     ROW(TQ1_0),   ROW(TQ2_0),  ROW(Q1_0),
     ROW(IQ2_XXS), ROW(IQ2_XS), ROW(IQ2_S), ROW(IQ3_XXS), ROW(IQ3_S), ROW(IQ1_S), ROW(IQ1_M),
+    describe<F16, AsInt16<F16>>("F16_AS_INT16"),  // no file's type: vision towers ask for it
     {},
 };
 // clang-format on

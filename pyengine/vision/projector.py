@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from pyengine.architectures import Network
-from pyengine.architectures.scope import Ledger, Scope
+from pyengine.architectures.scope import Scope
 from pyengine.architectures.settings import MAX_LAYERS, Settings, unsupported
 from pyengine.architectures.translation import WRAPPING, Keys
 from pyengine.checkpoints import Checkpoint, Tensor
@@ -39,7 +39,7 @@ class Projector:
 
     @cached_property
     def graph(self) -> tower.Graph:
-        ledger = Ledger(self.tensors, {}, set(), str)
+        ledger = tower.TowerLedger(self.tensors, {}, set(), str)
         graph = tower.graph(Scope(self.settings, ledger), self.family)
         ledger.settle()
         return graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from pyengine.architectures.layers import rope
 from pyengine.architectures.layers.attention import project
 from pyengine.architectures.layers.heads import head_size, query_heads
 from pyengine.architectures.layers.norms import layer_norm
-from pyengine.architectures.scope import Scope
+from pyengine.architectures.scope import Ledger, Scope
+from pyengine.checkpoints import Tensor
+from pyengine.checkpoints.tensor import Bytes
 from pyengine.native import ops
 from pyengine.native.graph import Floats, Kernel, Operation, Value
 from pyengine.vision.family import Family
@@ -21,6 +23,7 @@ DEEPSTACK = "is_deepstack_layers"
 MOST_PATCH = 64
 MOST_MERGE = 16
 _ROPE_BASE = 10000.0
+_INT16_BLOCK = 32  # other rows would have to be copied, to be padded
 
 
 class Graph(NamedTuple):
@@ -58,6 +61,33 @@ def graph(model: Scope, family: Family) -> Graph:
         scope = replace(model, prefix=f"v.deepstack.{index}.")
         rows.append(two_layers(layer_norm(square, scope, "norm"), scope, "fc1", "fc2"))
     return Graph(pixels, positions, features, merged, rows, table.reshape(side, side, -1))
+
+
+class _AsInt16:
+    dtype = "F16_AS_INT16"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.name = tensor.name
+        self.shape = tensor.shape
+        self._tensor = tensor
+
+    @property
+    def data(self) -> Bytes:
+        return self._tensor.data
+
+
+class TowerLedger(Ledger):
+    """Hands out the blocks' F16 matrices to be multiplied as BF16 ones are.
+
+    A tower is bound by arithmetic, which some CPUs do twice as fast in int16 as in floats.
+    """
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = super().take(name, shape)
+        is_matrix = name.startswith("v.blk.") and len(shape) == 2
+        if is_matrix and tensor.dtype == "F16" and shape[1] % _INT16_BLOCK == 0:
+            return cast(Tensor, _AsInt16(tensor))  # all that a matrix is used for is `ops.linear`
+        return tensor
 
 
 def two_layers(x: Value, scope: Scope, first: str, second: str) -> Value:

@@ -11,7 +11,8 @@ from pyengine.native.weights import decoded
 
 EPSILON = np.finfo(np.float32).eps
 FLOAT_TYPES = ("F32", "F16", "BF16")
-every_type = pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+STORED_TYPES = [name for name in WEIGHT_TYPES if name != "F16_AS_INT16"]
+every_type = pytest.mark.parametrize("dtype", STORED_TYPES)
 
 
 def dequantize(blocks, dtype):
@@ -86,7 +87,7 @@ def test_a_long_row_decodes_through_all_lanes(dtype, target, random):
     np.testing.assert_array_equal(rows, exact.astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", [name for name in WEIGHT_TYPES if name not in FLOAT_TYPES])
+@pytest.mark.parametrize("dtype", [name for name in STORED_TYPES if name not in FLOAT_TYPES])
 @pytest.mark.parametrize("blocks", [1, 16, 1043])
 def test_a_tensor_decodes_as_gguf_decodes_it(dtype, blocks, random):
     matrix, exact = random_matrix(random, dtype, blocks, WEIGHT_TYPES[dtype].block_values)
@@ -121,6 +122,19 @@ def test_batching_and_threads_change_no_bit(dtype, target, random):
     for chunk, threads in [(2, 1), (9, 1), (10, 2), (11, 1), (29, 3)]:
         batched = product(matrix, inputs, target=target, chunk=chunk, threads=threads)
         np.testing.assert_array_equal(batched, alone)
+
+
+def test_f16_as_int16_loses_only_the_bits_below_a_blocks_scale(target, random):
+    halves = random.standard_normal((67, 256)) * 2.0 ** random.integers(-22, 12, (67, 1))
+    halves = halves.astype(np.float16)
+    halves[0] = 0
+    halves[1] = np.finfo(np.float16).max
+    matrix = Matrix("weights", "F16_AS_INT16", halves.shape, halves.view(np.uint8).ravel())
+    inputs = np.eye(256, dtype=np.float32)
+    found = product(matrix, inputs, target=target)
+    peaks = np.abs(halves).reshape(67, -1, 32).max(axis=2).repeat(32, axis=1).astype(np.float64)
+    assert (np.abs(found.T - halves) <= 2**-15 * peaks + EPSILON * np.abs(halves)).all()
+    np.testing.assert_array_equal(product(matrix, inputs, target=target, chunk=1), found)
 
 
 def test_inputs_round_to_the_nearest_code(target, random):

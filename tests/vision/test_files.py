@@ -47,6 +47,13 @@ def test_convert_writes_a_pair_that_can_be_saved_again(name, seeing, tmp_path):
         assert tower.tensors["v.blk.0.ffn_up.weight"].dtype == "Q8_0"
 
 
+def test_a_tower_in_f16(seeing, tmp_path):
+    folder = seeing("smolvlm")
+    path = pyengine.convert(folder, tmp_path / "model.gguf", quantize="F16")
+    assert_close(rows(path), rows(folder))
+    assert_close(logits(folder, quantize="F16"), logits(path))
+
+
 def test_a_projector_elsewhere_or_of_another_model(seeing, tmp_path):
     path = pyengine.convert(seeing("gemma3"), tmp_path / "model.gguf")
     expected = logits(path)

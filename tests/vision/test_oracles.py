@@ -207,19 +207,26 @@ def smolvlm():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "detail"),
-    [([(640, 480)], "low"), ([(512, 512), (90, 200)], "low"), ([(900, 200)], None)],
+    ("sizes", "detail", "quantize"),
+    [
+        ([(640, 480)], "low", None),
+        ([(512, 512), (90, 200)], "low", "F16"),
+        ([(900, 200)], None, None),
+        ([(200, 900), (2000, 30)], None, None),
+    ],
 )
-def test_smolvlm_in_float(smolvlm, sizes, detail):
+def test_smolvlm_in_float(smolvlm, sizes, detail, quantize):
     folder, processor, theirs = smolvlm
     images = [drawing(*size, seed) for seed, size in enumerate(sizes)]
     messages = asking(*images, "What does the sign say?", detail=detail)
     inputs = transformers_inputs(processor, messages, do_image_splitting=detail != "low")
-    with pyengine.load(folder) as model:
+    with pyengine.load(folder, quantize=quantize) as model:
         ids = model.render(messages)
         assert ids == inputs["input_ids"][0].tolist()
         divergences = kl_divergences(theirs(**inputs).logits[0].numpy(), model.logits(ids))
-    assert divergences.max() < 1e-3
+    assert divergences.mean() < 1e-4
+    # Nothing is ever sampled inside a picture, where rounding moves a few positions further.
+    assert divergences[np.array(ids) != processor.image_token_id].max() < 1e-3
 
 
 def test_smolvlms_rows_in_q8_0(smolvlm):
