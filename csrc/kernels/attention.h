@@ -75,12 +75,12 @@ struct SpanTile {
         }
     }
 
-    // Turns one query's scores to weights, which are exactly zero where it does not see.
-    void softmax(int q, float *terms) {
+    // Caps one query's scores, and hides those that it does not see. Returns their peak.
+    INLINE float mask(int q) {
         float *scores = weights[q], cap = attention.cap;
-        int from = first / LANES * LANES, own_first = first_for(q), own_end = end_for(q);
-        Floats peaks = splat(-INFINITY), totals = {};
-        for (int position = from; position < end; position += LANES) {
+        int own_first = first_for(q), own_end = end_for(q);
+        Floats peaks = splat(-INFINITY);
+        for (int position = first / LANES * LANES; position < end; position += LANES) {
             Floats score = load<Floats>(scores + position);
             if (cap) score = hyperbolic_tangent(score * (1 / cap)) * cap;
             if (position < own_first || position + LANES > own_end) {
@@ -91,14 +91,25 @@ struct SpanTile {
             store(scores + position, score);
             peaks = larger(peaks, score);
         }
-        float peak = larger(largest_of<float>(peaks), -__FLT_MAX__);
-        for (int position = from; position < end; position += LANES) {
-            Floats weight = exponential(load<Floats>(scores + position) - peak);
-            store(scores + position, weight);
-            totals += weight;
+        return larger(largest_of<float>(peaks), -__FLT_MAX__);
+    }
+
+    // Turns scores to weights, which are exactly zero where a query does not see. The queries go
+    // side by side, since one exponential is a long chain in which each step awaits the last.
+    void softmax(float *terms, int stride) {
+        float peaks[QUERIES];
+        for (int q = 0; q < QUERIES; q++) peaks[q] = mask(q);
+        Floats totals[QUERIES] = {};
+        for (int position = first / LANES * LANES; position < end; position += LANES)
+            UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
+                Floats weight = exponential(load<Floats>(weights[q] + position) - peaks[q]);
+                store(weights[q] + position, weight);
+                totals[q] += weight;
+            }
+        UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
+            terms[q * stride] = peaks[q];
+            terms[q * stride + 1] = sum_of<float>(totals[q]);
         }
-        terms[0] = peak;
-        terms[1] = sum_of<float>(totals);
     }
 
     // Only written positions are multiplied. Meanwhile the next span's keys are prefetched.
@@ -129,7 +140,7 @@ struct SpanTile {
             return;
         }
         score();
-        for (int q = 0; q < QUERIES; q++) softmax(q, summaries + q * stride + size);
+        softmax(summaries + size, stride);
         int dimension = 0;
         for (; dimension + WIDTH <= size; dimension += WIDTH)
             weigh<TILE_VECTORS>(dimension, summaries, stride);

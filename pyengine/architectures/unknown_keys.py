@@ -71,6 +71,7 @@ HARMLESS_IN_GGUF: Mapping[str, list[Any] | None] = {
     "ssm.inner_size": ANY,
     "ssm.state_size": ANY,
     "ssm.time_step_rank": ANY,
+    "normalize_embeddings": ANY,  # Ollama's. Every vector is normalized
     # Text has the same position in all sections.
     "rope.dimension_sections": ANY,
     "rope.section_order": ANY,
