@@ -10,44 +10,31 @@ from pyengine.text.messages import Message, Messages
 _SECRET = f"{int.from_bytes(os.urandom(12)):030d}"  # digits, which no escaping alters
 PICTURE_WORD = re.compile(rf"({_SECRET}\d{{8}})")
 _URL_TYPES = ("image_url", "input_image")
+_TOOL_ROLES = ("tool", "function", "ipython")
 
 
 class PicturePart(NamedTuple):
     source: object
     detail: object
-    where: str
     is_url: bool  # as OpenAI's parts are, which must never be taken for a path
+    where: str = ""
 
 
 def has_pictures(messages: object) -> bool:
-    is_list = isinstance(messages, list | tuple)
-    return is_list and any(_is_picture(part) for each in messages for part in _parts(each))  # type: ignore[attr-defined]
+    return isinstance(messages, list | tuple) and any(map(_pictures_of, messages))
 
 
 def with_picture_words(messages: Messages) -> tuple[list[Any], dict[str, PicturePart]]:
     """The messages with a word in place of each picture, and the pictures by their words."""
     pictures: dict[str, PicturePart] = {}
-
-    def as_text(part: Mapping[str, Any], where: str) -> dict[str, str]:
-        word = f"{_SECRET}{len(pictures):08d}"
-        is_url = part["type"] in _URL_TYPES
-        source = part.get("image_url" if is_url else "image")
-        detail = part.get("detail")
-        if is_url and isinstance(source, Mapping):
-            detail = source.get("detail", detail)
-            source = source.get("url")
-        pictures[word] = PicturePart(source, detail, where, is_url)
-        return {"type": "text", "text": word}
-
     restated: list[Any] = list(messages)
     for index, message in enumerate(restated):
-        if any(map(_is_picture, parts := _parts(message))):
-            content = [
-                as_text(part, f"The picture in messages[{index}].content[{number}]")
-                if _is_picture(part)
-                else part
-                for number, part in enumerate(parts)
-            ]
+        content = _parts(message)
+        for number, picture in _pictures_of(message).items():
+            word = f"{_SECRET}{len(pictures):08d}"
+            where = f"The picture in messages[{index}].content[{number}]"
+            pictures[word] = picture._replace(where=where)
+            content[number] = {"type": "text", "text": word}
             restated[index] = {**message, "content": content}
     return restated, pictures
 
@@ -67,8 +54,26 @@ def _parts(message: object) -> list[Any]:
     return list(content) if isinstance(content, list | tuple) else [content]
 
 
-def _is_picture(part: object) -> bool:
-    """A tool's own data may also call its type "image"."""
-    if not isinstance(part, Mapping):
-        return False
-    return part.get("type") in _URL_TYPES or (part.get("type") == "image" and "image" in part)
+def _pictures_of(message: Any) -> dict[int, PicturePart]:
+    """By the numbers of their parts."""
+    pictures = {}
+    for number, part in enumerate(_parts(message)):
+        if isinstance(part, Mapping) and (picture := _picture(part)):
+            # A tool's data may look like a part, and must not get a file opened.
+            is_name = isinstance(picture.source, str | None)
+            is_inline = not is_name or str(picture.source).startswith("data:")
+            if is_inline or message.get("role") not in _TOOL_ROLES:
+                pictures[number] = picture
+    return pictures
+
+
+def _picture(part: Mapping[str, Any]) -> PicturePart | None:
+    kind = part.get("type")
+    if kind == "image" and "image" in part:
+        return PicturePart(part["image"], part.get("detail"), is_url=False)
+    if kind not in _URL_TYPES:
+        return None
+    url = part.get("image_url")
+    if isinstance(url, Mapping):
+        return PicturePart(url.get("url"), url.get("detail", part.get("detail")), is_url=True)
+    return PicturePart(url, part.get("detail"), is_url=True)

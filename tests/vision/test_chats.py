@@ -150,6 +150,10 @@ def test_schemas_tools_and_trimming(seeing):
         history += [reply.message, asking(BLUE, detail="low")[0] | result]
         assert len(model.render(history, tools=[look]).insets) == 2
 
+        history[-1] |= {"content": [{"type": "image", "image": "search-result.png"}]}
+        with pytest.raises(ValueError, match="holds no text"):  # and no FileNotFoundError
+            model.render(history, tools=[look])
+
         answer = {"role": "assistant", "content": "A sign."}
         long = [each for n in range(12) for each in (answer, *asking(drawing(seed=n)))][1:]
         reply = model.chat(long, overflow="trim", **GREEDY)

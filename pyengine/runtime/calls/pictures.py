@@ -98,7 +98,7 @@ class Picture:
 
     def __init__(self, sight: Sight, part: PicturePart, scope: Hashable) -> None:
         """What is kept for later calls is shared within a `scope`; None keeps nothing."""
-        source, detail, where, is_url = part
+        source, detail, is_url, where = part
         if detail not in _DETAILS:
             raise ValueError(f"{where}: detail must be 'auto', 'high' or 'low', not {detail!r:.60}")
         self._sight = sight
