@@ -16,7 +16,7 @@ from pyengine.cli import loading, terminal, values
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2:Q8_0"
 _FLAGS = [name for name in loading.FLAGS if name not in ("chat_template", "eos", "draft")]
-_BYTES_AT_ONCE = 1 << 16
+_BYTES_AT_ONCE = 1 << 14
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -123,14 +123,15 @@ def test_the_extra_keys_of_published_configs_are_accepted(family, tmp_path):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("model_type", [each.name for _, each in families.model_types()])
+@pytest.mark.parametrize("model_type", sorted({each.name for _, each in families.model_types()}))
 def test_every_key_of_transformers_config_is_known_and_has_its_default(model_type):
     from transformers import AutoConfig
 
     def keys(config):
         checkpoint = Checkpoint("config", "safetensors", "hub", config, {})
         require_supported(checkpoint)
-        hub = next(each for _, each in families.model_types() if each.name == model_type)
+        unmarked = (each for _, each in families.model_types() if not each.marker)
+        hub = next(each for each in unmarked if each.name == model_type)
         translated = hub.translate(hub.read(config)).keys
         return {"rope.freq_base_swa": translated.get("rope.freq_base")} | translated
 
