@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,15 +44,12 @@ class Phase(NamedTuple):
     @property
     def weight_bytes(self) -> int:
         """What one token reads."""
-        return sum(
-            min(len(matmul.weights), matmul.sizes[0]) * stored_bytes(matmul.weights[0])
-            for matmul in self._matmuls
-        )
+        return sum(_matrices_read(each) * stored_bytes(each.weights[0]) for each in self._matmuls)
 
     def multiplies(self, *, wanted: bool) -> int:
         """Multiply-adds with weights, for one token whose output is or is not wanted."""
         matmuls = [matmul for matmul in self._matmuls if wanted or matmul in self.every_row]
-        return sum(matmul.width * matmul.weights[0].shape[1] for matmul in matmuls)
+        return sum(_matrices_read(each) * math.prod(each.weights[0].shape) for each in matmuls)
 
     @property
     def _matmuls(self) -> list[Operation]:
@@ -147,6 +145,11 @@ class _Buffers:
             return Place(self.private_bytes - stride, 0)
         self.shared_bytes += stride * self._rows
         return Place(self.shared_bytes - stride * self._rows, stride)
+
+
+def _matrices_read(matmul: Operation) -> int:
+    """By one token: its chosen experts, or the one matrix, however many terms its input has."""
+    return min(len(matmul.weights), matmul.sizes[0])
 
 
 def _stride(width: int) -> int:

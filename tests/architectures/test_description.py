@@ -94,7 +94,7 @@ def test_a_tensor_that_other_models_do_without_is_still_missed(family, name, tmp
         (hub_checkpoint, "llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         (hub_checkpoint, "gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
         (hub_checkpoint, "gemma2", {"layer_types": ["chunked"] * 2}, "'chunked'.*sliding"),
-        (hub_checkpoint, "gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
+        (hub_checkpoint, "gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
     ],
 )
 def test_what_is_not_built_is_refused_by_name(opened, family, keys, message, tmp_path):
