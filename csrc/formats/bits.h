@@ -3,8 +3,8 @@
 
 #include "../kernels/blocks.h"
 
-#define UNPACK            \
-    template <class Emit> \
+#define UNPACK                             \
+    template <bool ALONG_ROWS, class Emit> \
     static INLINE void unpack(const Rows &rows, Emit emit)
 
 constexpr uint32_t each_byte(uint32_t value) { return value * 0x01010101u; }
@@ -25,6 +25,15 @@ INLINE Words byte_fields(Words words, int from, int count, int to = 0) {
     if (to == 0 && from + count == 8) return (Words)((Bytes)words >> from);  // one step on ARM
     Words moved = from >= to ? words >> (from - to) : words << (to - from);
     return moved & each_byte(((1u << count) - 1) << to);
+}
+
+// In each byte, the low or high nibble of `nibbles`, under `count` bits from bit `from` of `high`.
+INLINE Words extend_nibbles(Words nibbles, int side, Words high, int from, int count) {
+#ifdef HAS_INSERT_NIBBLES
+    return insert_nibbles(byte_fields(high, from, count, 4), nibbles, side);
+#else
+    return byte_fields(nibbles, 4 * side, 4) | byte_fields(high, from, count, 4);
+#endif
 }
 
 INLINE Floats signed_byte(Words words, int index) {

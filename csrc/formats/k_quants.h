@@ -53,6 +53,8 @@ struct Q3_K : Format<256, 110, CodeBlock<7, 4, 2>> {
 // scale, minimum, six-bit scales and minimums[12], fifth bits[32] in Q5_K only, nibbles[128]
 template <int BITS>
 struct NibbleK : Format<256, 16 + 32 * BITS, CodeBlock<(1 << BITS) - 1, 0, 1, true>> {
+    static constexpr bool BYTEWISE = true;
+
     UNPACK {
         auto head = rows.at(0);
         Floats scale = from_halves(head[0]), minimum = high_half(head[0]);
@@ -61,18 +63,18 @@ struct NibbleK : Format<256, 16 + 32 * BITS, CodeBlock<(1 << BITS) - 1, 0, 1, tr
             Words late = byte_fields(head[3], 4 * which, 4) | byte_fields(early, 6, 2, 4);
             return to_floats(field(sub < 4 ? early : late, sub % 4 * 8, 6));
         };
-        auto fifths = rows.at<8>(16);
+        auto fifths = rows.at<8>(16, ALONG_ROWS);
         UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
-            auto nibbles = rows.at<8>(NibbleK::BYTES - 128 + 32 * pair);
+            auto nibbles = rows.at<8>(NibbleK::BYTES - 128 + 32 * pair, ALONG_ROWS);
             UNROLLED_FOR (int side = 0; side < 2; side++) {
                 typename NibbleK::Block block;
                 int sub = 2 * pair + side;
                 block.scale() = scale * six_bits(0, sub);
                 block.offset() = minimum * six_bits(1, sub);
-                UNROLLED_FOR (int i = 0; i < 8; i++) {
-                    block.codes[i] = byte_fields(nibbles[i], 4 * side, 4);
-                    if (BITS == 5) block.codes[i] |= byte_fields(fifths[i], sub, 1, 4);
-                }
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    block.codes[i] = BITS == 4
+                                         ? byte_fields(nibbles[i], 4 * side, 4)
+                                         : extend_nibbles(nibbles[i], side, fifths[i], sub, 1);
                 emit(block);
             }
         }
@@ -83,20 +85,22 @@ using Q5_K = NibbleK<5>;
 
 // nibbles[128], high bit pairs[64], signed scales[16], scale
 struct Q6_K : Format<256, 210, CodeBlock<63, 32, 2>> {
+    static constexpr bool BYTEWISE = true;
+
     UNPACK {
         auto scales = rows.at(192);
         Floats scale = rows.half(208);
         UNROLLED_FOR (int half = 0; half < 2; half++) {
-            auto nibbles = rows.at<16>(64 * half);
-            auto pairs = rows.at<8>(128 + 32 * half);
+            auto nibbles = rows.at<16>(64 * half, ALONG_ROWS);
+            auto pairs = rows.at<8>(128 + 32 * half, ALONG_ROWS);
             UNROLLED_FOR (int quarter = 0; quarter < 4; quarter++) {
                 Block block;
                 UNROLLED_FOR (int part = 0; part < 2; part++)
                     block.scale(part) =
                         scale * signed_byte(scales[2 * half + quarter / 2], quarter % 2 * 2 + part);
                 UNROLLED_FOR (int i = 0; i < 8; i++)
-                    block.codes[i] = byte_fields(nibbles[quarter % 2 * 8 + i], quarter / 2 * 4, 4) |
-                                     byte_fields(pairs[i], 2 * quarter, 2, 4);
+                    block.codes[i] = extend_nibbles(nibbles[quarter % 2 * 8 + i], quarter / 2,
+                                                    pairs[i], 2 * quarter, 2);
                 emit(block);
             }
         }

@@ -10,10 +10,12 @@ INLINE void to_levels(Words (&codes)[8], Words levels) {
 
 // scale, nibbles[16]
 struct IQ4_NL : Format<32, 18, SignedBlock> {
+    static constexpr bool BYTEWISE = true;
+
     UNPACK {
         Block block;
         block.scale() = rows.half(0);
-        split_nibbles(block.codes, rows.at(2));
+        split_nibbles(block.codes, rows.at(2, ALONG_ROWS));
         to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS<int8_t>)));
         emit(block);
     }
@@ -21,6 +23,8 @@ struct IQ4_NL : Format<32, 18, SignedBlock> {
 
 // scale, the scales' high bit pairs[2] and low nibbles[4], nibbles[128]
 struct IQ4_XS : Format<256, 136, SignedBlock> {
+    static constexpr bool BYTEWISE = true;
+
     UNPACK {
         auto head = rows.at(0);
         Floats scale = from_halves(head[0]);
@@ -28,7 +32,7 @@ struct IQ4_XS : Format<256, 136, SignedBlock> {
             Block block;
             Words six_bits = (head[1] >> 4 * sub & 15) | (head[0] >> (12 + 2 * sub) & 48);
             block.scale() = scale * to_floats((Ints)six_bits - 32);
-            split_nibbles(block.codes, rows.at(8 + 16 * sub));
+            split_nibbles(block.codes, rows.at(8 + 16 * sub, ALONG_ROWS));
             to_levels(block.codes, from_signed(byte_table(IQ4_LEVELS<int8_t>)));
             emit(block);
         }
@@ -40,11 +44,13 @@ constexpr uint8_t FP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 
 
 // exponent, nibbles[16]
 struct MXFP4 : Format<32, 17, CodeBlock<31, 16>> {
+    static constexpr bool BYTEWISE = true;
+
     UNPACK {
         Block block;
         Ints exponent = (Ints)field(rows.at(0)[0], 0, 8);
         block.scale() = (Floats)(larger(exponent - 1, Ints{}) << 23);  // denormals are flushed
-        split_nibbles(block.codes, rows.at(1));
+        split_nibbles(block.codes, rows.at(1, ALONG_ROWS));
         to_levels(block.codes, byte_table(FP4_LEVELS));
         emit(block);
     }

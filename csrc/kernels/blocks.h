@@ -1,12 +1,21 @@
 // What an unpacker yields: some columns of LANES rows, with one row in each lane.
 //
-// `accumulate` is the whole arithmetic of integers. A tile of any size runs these operations in
-// this order for each row and token, which is why batching cannot change a result.
+// `accumulate` defines the arithmetic of integers. A tile of any size rounds these results in this
+// order for each row and token, which is why batching cannot change a result.
 #pragma once
 
 #include "quantize.h"
 
 using StripSums = Floats[TILE_GROUPS];  // of one token
+
+#ifdef HAS_DOT_ALONG_ROWS
+constexpr bool DOTS_ALONG_ROWS = true;
+#else
+constexpr bool DOTS_ALONG_ROWS = false;
+template <int LARGEST, int HALVES>
+Ints dot_along_rows(Ints sums, const Words *codes, const int8_t *input);
+INLINE Ints load_splat(const int32_t *from) { return splat(*from); }
+#endif
 
 // weight = scale * (code - ZERO) - offset, with SCALES scales (and offsets) for 32 columns.
 template <int LARGEST, int ZERO, int SCALES = 1, bool OFFSETS = false>
@@ -29,7 +38,8 @@ struct CodeBlock {
         return scaled;
     }
 
-    template <int GROUPS, int TOKENS>
+    // ALONG_ROWS is for one group and one token, with codes that Rows::at has not transposed.
+    template <bool ALONG_ROWS = false, int GROUPS, int TOKENS>
     static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const CodeBlock *blocks,
                                   const Input *const (&inputs)[TOKENS]) {
         constexpr int STEPS = 8 / SCALES;
@@ -39,14 +49,17 @@ struct CodeBlock {
             const int8_t *input_codes[TOKENS];
             Ints dots[GROUPS][TOKENS];
             auto negated_sum = [&](int t) {
-                return splat(inputs[t]->negated_sums[SCALES == 1 ? 2 : part]);
+                return load_splat(inputs[t]->negated_sums + sum_index(SCALES, part));
             };
             UNROLLED_FOR (int g = 0; g < GROUPS; g++) codes[g] = blocks[g].codes + part * STEPS;
             UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
                 input_codes[t] = inputs[t]->codes + 4 * part * STEPS;
                 UNROLLED_FOR (int g = 0; g < GROUPS; g++) dots[g][t] = negated_sum(t) * ZERO;
             }
-            dot<LARGEST, STEPS>(dots, codes, input_codes);
+            if constexpr (ALONG_ROWS)
+                dots[0][0] =
+                    dot_along_rows<LARGEST, 2 / SCALES>(dots[0][0], codes[0], input_codes[0]);
+            else dot<LARGEST, STEPS>(dots, codes, input_codes);
             UNROLLED_FOR (int t = 0; t < TOKENS; t++)
                 UNROLLED_FOR (int g = 0; g < GROUPS; g++) {
                     Floats &product = products[g][t], scale = blocks[g].terms[part];
@@ -77,7 +90,7 @@ struct ShortBlock {
     Words codes[16];  // two columns in each
     Floats scale;
 
-    template <int GROUPS, int TOKENS>
+    template <bool ALONG_ROWS = false, int GROUPS, int TOKENS>
     static INLINE void accumulate(Floats (&sums)[GROUPS][TOKENS], const ShortBlock *blocks,
                                   const Input *const (&inputs)[TOKENS]) {
         constexpr int CHAINS = GROUPS * TOKENS == 1 ? 4 : 1;  // or each step awaits the last
@@ -122,6 +135,12 @@ INLINE Value opaque(Value value) {
     return value;
 }
 
+#ifdef HAS_SPARE_REGISTERS
+constexpr bool SPARE_REGISTERS = true;
+#else
+constexpr bool SPARE_REGISTERS = false;
+#endif
+
 // The address of each row is one of a few bases plus one of three strides, which an instruction
 // adds for free. Shown all that, the compiler would compute the sums ahead and spill them.
 struct RowAddresses {
@@ -130,7 +149,10 @@ struct RowAddresses {
 
     INLINE RowAddresses(const uint8_t *first, size_t stride, size_t triple)
         : strides{0, stride, 2 * stride, triple} {
-        UNROLLED_FOR (int i = 0; i < LANES / 4; i++) bases[i] = opaque(first + 4 * strides[i]);
+        UNROLLED_FOR (int i = 0; i < LANES / 4; i++) {
+            const uint8_t *base = first + 4 * strides[i];
+            bases[i] = SPARE_REGISTERS ? base : opaque(base);
+        }
     }
     INLINE const uint8_t *operator[](int row) const { return bases[row / 4] + strides[row % 4]; }
 };
@@ -142,8 +164,9 @@ struct Rows {
     const uint16_t *grid;
 
     // COUNT words from byte `offset`. All must lie inside the block, even those left unused.
+    // Along rows, each four vectors are not transposed: they are sixteen bytes of each row in turn.
     template <int COUNT = 4>
-    INLINE Columns<COUNT> at(int offset) const {
+    INLINE Columns<COUNT> at(int offset, bool along_rows = false) const {
         Columns<COUNT> columns;
         constexpr int PAIRED = LANES > 8 ? COUNT / 8 * 8 : 0;
         UNROLLED_FOR (int word = 0; word < COUNT; word += 4) {
@@ -158,7 +181,7 @@ struct Rows {
                         load_quarter_pairs(quarter, four[row], four[4 + row]);
                 }
             }
-            transpose(four);
+            if (!along_rows) transpose(four);
         }
         return columns;
     }
@@ -170,8 +193,12 @@ struct Rows {
         UNROLLED_FOR (int four = 0; four < LANES / 4; four++) {
             uint64_t halves = load<uint16_t>(rows[4 * four + 3]);
             UNROLLED_FOR (int row = 2; row >= 0; row--) {
-                halves = opaque(halves << 16);  // so that the next is one load into its low bits
-                memcpy(&halves, rows[4 * four + row], sizeof(uint16_t));
+                const uint8_t *next = rows[4 * four + row];
+                if constexpr (SPARE_REGISTERS) halves = halves << 16 | load<uint16_t>(next);
+                else {
+                    halves = opaque(halves << 16);  // so that one load fills its low bits
+                    memcpy(&halves, next, sizeof(uint16_t));
+                }
             }
             fours[four] = halves;
         }
@@ -185,6 +212,25 @@ struct Format {
     using Block = Unpacked;
     static constexpr int VALUES = STORED_VALUES, BYTES = STORED_BYTES;
     static constexpr bool OUTRUNS_MEMORY = false;  // it takes almost no unpacking
+    // It treats all bytes of codes alike, so it can read them along rows if it is asked to.
+    static constexpr bool BYTEWISE = false;
+};
+
+// A layout says how a panel holds blocks. This one holds them as they are.
+template <class Block>
+struct PlainLayout {
+    using Type = Block;
+    static constexpr bool PREFERS_ALONG_ROWS = false;
+    template <bool ALONG_ROWS>
+    static INLINE void put(Block &to, const Block &block) {
+        to = block;
+    }
+};
+
+// The layout that the target's tile reads.
+template <class Block>
+struct TileOf {
+    using Layout = PlainLayout<Block>;
 };
 
 // As many whole stored blocks as a panel holds.

@@ -4,6 +4,9 @@
 #include "blocks.h"
 #include "float_sums.h"
 #include "prefetch.h"
+#ifdef PATCH_TOKENS
+#include "patches.h"
+#endif
 
 constexpr int STRIP_ROWS = TILE_GROUPS * LANES;
 // A panel leaves room in the first-level cache for the rest. Wide blocks get the most, or their
@@ -17,30 +20,36 @@ template <class Format>
 Floats multiply_directly(Rows rows, const Product &product, const uint8_t *next) {
     using Block = typename Format::Block;
     constexpr int BLOCKS = Format::VALUES / Block::COLUMNS;
-    Lookahead ahead(next, (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS);
+    constexpr int BLOCK_BYTES = (LANES * Format::BYTES + BLOCKS - 1) / BLOCKS;
+    constexpr bool ALONG_ROWS = DOTS_ALONG_ROWS && Format::BYTEWISE;
+    Lookahead ahead(next, BLOCK_BYTES);
     auto *input = (const typename Block::Input *)product.inputs[0];
     Floats sum[1][1] = {};
+    auto accumulate = [&](const Block &block) __attribute__((always_inline)) {
+        if constexpr (DOTS_ALONG_ROWS) ahead.advance_blindly<BLOCK_BYTES>();
+        else ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(1);
+        Block::template accumulate<ALONG_ROWS>(sum, &block, {input++});
+    };
     for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
-        Format::unpack(rows, [&](const Block &block) __attribute__((always_inline)) {
-            ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(1);
-            Block::accumulate(sum, &block, {input++});
-        });
+        Format::template unpack<ALONG_ROWS>(rows, accumulate);
     return sum[0][0];
 }
 
 // The work of unpacking a block, where that of multiplying it by a token is 1.
 constexpr int UNPACKING_WORK = 4;
 
-template <class Format>
-__attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Format::Block *panel,
+template <class Format, class Layout>
+__attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Layout::Type *panel,
                                             Lookahead &lookahead) {
+    constexpr bool ALONG_ROWS = Layout::PREFERS_ALONG_ROWS && Format::BYTEWISE;
     Lookahead ahead = lookahead;
+    auto put = [&](const auto &block) __attribute__((always_inline)) {
+        ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(UNPACKING_WORK);
+        Layout::template put<ALONG_ROWS>(*panel, block);
+        panel += TILE_GROUPS;
+    };
     for (int left = columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
-        Format::unpack(rows, [&](const auto &block) __attribute__((always_inline)) {
-            ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(UNPACKING_WORK);
-            *panel = block;
-            panel += TILE_GROUPS;
-        });
+        Format::template unpack<ALONG_ROWS>(rows, put);
     lookahead = ahead;
 }
 
@@ -83,8 +92,10 @@ template <class Format>
 void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GROUPS],
                             const uint8_t *upcoming, void *scratch, StripSums *sums) {
     using Block = typename Format::Block;
-    static_assert(Block::PANEL_KB * 1024 <= PANEL_BYTES);
-    Block *panel = (Block *)scratch;
+    using Layout = typename TileOf<Block>::Layout;
+    auto *panel = (typename Layout::Type *)scratch;
+    constexpr int PANEL_BLOCKS = PANEL_COLUMNS<Format> / Block::COLUMNS * TILE_GROUPS;
+    static_assert(PANEL_BLOCKS * sizeof *panel <= PANEL_BYTES);
     size_t work = size_t(product.tokens + UNPACKING_WORK) * (product.columns / Block::COLUMNS);
     Lookahead lookahead(upcoming, (LANES * product.row_bytes + work - 1) / work);
     for (int t = 0; t < product.tokens; t++)
@@ -94,7 +105,7 @@ void multiply_through_panel(const Product &product, const Rows (&groups)[TILE_GR
         for (int g = 0; g < TILE_GROUPS; g++) {
             Rows rows = groups[g];
             rows.first += size_t(column / Format::VALUES) * Format::BYTES;
-            unpack_panel<Format>(rows, columns, panel + g, lookahead);
+            unpack_panel<Format, Layout>(rows, columns, panel + g, lookahead);
         }
         multiply_panel(panel, column / Block::COLUMNS, columns / Block::COLUMNS, product.inputs,
                        sums, product.tokens, lookahead);
@@ -160,7 +171,7 @@ void decode_row(const RowCall *call) {
         size_t stride = lanes > 1 ? Format::BYTES : 0;
         Rows blocks = {stored, stride, 3 * stride, (const uint16_t *)call->inputs[1]};
         Lookahead nowhere(stored, 0);
-        unpack_panel<Format>(blocks, Format::VALUES, panel, nowhere);
+        unpack_panel<Format, PlainLayout<Block>>(blocks, Format::VALUES, panel, nowhere);
         Floats columns[Format::VALUES];
         for (int i = 0; i < Format::VALUES; i++)
             columns[i] = panel[i / Block::COLUMNS * TILE_GROUPS].weights(i % Block::COLUMNS);

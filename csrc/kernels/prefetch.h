@@ -40,4 +40,13 @@ struct Lookahead {
         prefetch_later_page(next);
         for (due += work * rate; next < due;) prefetch_line<PAUSE>(next);
     }
+
+    // A narrow core does better to ask for some lines twice than to count them.
+    template <int BYTES>
+    INLINE void advance_blindly() {
+        prefetch_later_page(next);
+        UNROLLED_FOR (int ahead = 0; ahead < BYTES; ahead += CACHE_LINE)
+            __builtin_prefetch((void *)(next + ahead));
+        next += BYTES;
+    }
 };

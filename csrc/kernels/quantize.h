@@ -7,8 +7,11 @@
 struct QuantizedBlock {
     int8_t codes[BLOCK_COLUMNS];
     float scale;
-    int32_t negated_sums[3];  // of the first 16 codes, of the last 16, and of all
+    int32_t negated_sums[3];  // of all the codes, of the first 16, and of the last 16
 };
+
+// Which of those sums belongs to one of a block's equal parts.
+constexpr int sum_index(int parts, int part) { return parts == 1 ? 0 : 1 + part; }
 
 // Those that BF16 weights multiply, where they do so as integers.
 struct ShortInputs {
@@ -41,9 +44,9 @@ INLINE void quantize_block(const float *values, QuantizedBlock &block) {
     }
     uint32_t sums = sum_of<uint32_t>(both);
     int first = int16_t(sums), last = int32_t(sums - first) >> 16;
-    block.negated_sums[0] = first;
-    block.negated_sums[1] = last;
-    block.negated_sums[2] = first + last;
+    block.negated_sums[0] = first + last;
+    block.negated_sums[1] = first;
+    block.negated_sums[2] = last;
 }
 
 void quantize(const RowCall *call) {

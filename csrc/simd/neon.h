@@ -23,7 +23,7 @@ INLINE void add_products(int16x8_t (&sums)[2], Words a, Words b) {
 template <int LARGEST, int STEPS, int GROUPS, int TOKENS>
 INLINE void dot(Ints (&sums)[GROUPS][TOKENS], const Words *const (&codes)[GROUPS],
                 const int8_t *const (&inputs)[TOKENS]) {
-    constexpr int RUN = 32767 / (2 * 127 * (LARGEST == SIGNED ? 128 : LARGEST));
+    constexpr int RUN = PRODUCTS_IN_INT16<LARGEST> / 2;
     UNROLLED_FOR (int t = 0; t < TOKENS; t++) {
         int16x8_t narrow[GROUPS][2];
         UNROLLED_FOR (int step = 0; step < STEPS; step++) {
@@ -36,4 +36,34 @@ INLINE void dot(Ints (&sums)[GROUPS][TOKENS], const Words *const (&codes)[GROUPS
             }
         }
     }
+}
+
+// Sixteen products, in eight lanes.
+INLINE int16x8_t paired_products(Words a, Words b) {
+    int16x8_t sums;
+    __asm__("smull %0.8h, %1.8b, %2.8b\n\tsmlal2 %0.8h, %1.16b, %2.16b"
+            : "=&w"(sums)
+            : "w"(a), "w"(b));
+    return sums;
+}
+
+// The sums stay in int16 for as long as they fit.
+template <int LARGEST, int HALVES>
+INLINE Ints dot_along_rows(Ints sums, const Words *codes, const int8_t *input) {
+    constexpr int ROOM = PRODUCTS_IN_INT16<LARGEST> / (2 * HALVES);
+    int16x8_t narrow[4];
+    Ints wide[4];
+    UNROLLED_FOR (int row = 0; row < 4; row++) {
+        narrow[row] = paired_products(codes[row], load<Words>(input));
+        wide[row] = vpaddlq_s16(narrow[row]);
+        if constexpr (HALVES == 2) {
+            int16x8_t later = paired_products(codes[4 + row], load<Words>(input + 16));
+            narrow[row] += later;
+            wide[row] = vpadalq_s16(wide[row], later);
+        }
+    }
+    if constexpr (ROOM < 2) return sums + sum_each(wide);
+    int16x8_t first = vpaddq_s16(narrow[0], narrow[1]), last = vpaddq_s16(narrow[2], narrow[3]);
+    if constexpr (ROOM < 4) return sums + vpaddq_s32(vpaddlq_s16(first), vpaddlq_s16(last));
+    return vpadalq_s16(sums, vpaddq_s16(first, last));
 }

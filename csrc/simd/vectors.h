@@ -11,6 +11,11 @@
 // It may add these, with the macro that announces them:
 //   add_pairs, low_halves      HAS_ADD_PAIRS: int16 products, for BF16
 //   look_up                    LARGEST_LOOK_UP: for the IQ codebooks
+//   insert_nibbles             HAS_INSERT_NIBBLES: see formats/bits.h
+//   dot_along_rows, load_splat HAS_DOT_ALONG_ROWS: one token's `dot`, of codes not transposed
+//   add_patch, reload and      PATCH_TOKENS: the tile of kernels/patches.h
+//   multiply_add_set
+// HAS_SPARE_REGISTERS says that every row's address can have a scalar register of its own.
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -128,3 +133,7 @@ INLINE void transpose(Words *four) {
 
 // Codes that are not known to be small and unsigned. See SIGNED_BIAS in dot.h.
 constexpr int SIGNED = 255;
+
+// How many products of a code and an activation an int16 can always sum.
+template <int LARGEST>
+constexpr int PRODUCTS_IN_INT16 = 32767 / (127 * (LARGEST == SIGNED ? 128 : LARGEST));

@@ -6,7 +6,7 @@ constexpr int SIGNED_BIAS = 0;
 
 template <int LARGEST>
 struct Accumulator {
-    static constexpr int CAPACITY = 32767 / (2 * 127 * (LARGEST == SIGNED ? 128 : LARGEST));
+    static constexpr int CAPACITY = PRODUCTS_IN_INT16<LARGEST> / 2;
     Ints wide;
     Shorts narrow = {};
 
