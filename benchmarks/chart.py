@@ -3,9 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.engines import OURS, PEER, Work
+from benchmarks.engines import OURS, Work
 
 COLOURS = ("#1f6fb2", "#a7adb4", "#d9b26a")
+
+
+def _label(speeds: Mapping[str, float], engine: str) -> str:
+    """Beside a peer's speed, how many times as fast pyengine is."""
+    ratio = "" if engine == OURS else f"  (pyengine is {speeds[OURS] / speeds[engine]:.1f}x)"
+    return f"{speeds[engine]:.0f}{ratio}"
 
 
 def draw(
@@ -14,7 +20,7 @@ def draw(
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.2 + 0.42 * len(speeds)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.6 * len(speeds)), layout="constrained")
     panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
     for panel, work in zip(panels, works, strict=True):
         rows = [by_work[work] for by_work in speeds.values()]
@@ -23,10 +29,7 @@ def draw(
             places = [row + index * height for row in range(len(rows))]
             lengths = [row[engine] for row in rows]
             bars = panel.barh(places, lengths, height, label=engine, color=COLOURS[index])
-            labels = [
-                f"{row[engine]:.0f}" + f"  ({row[OURS] / row[PEER]:.1f}x)" * (engine == OURS)
-                for row in rows
-            ]
+            labels = [_label(row, engine) for row in rows]
             panel.bar_label(bars, labels, padding=3, fontsize=8)
         title = "Decode" if work.reply else f"Prefill of {work.prompt} tokens"
         panel.set_title(f"{title}, tokens per second", fontsize=11)

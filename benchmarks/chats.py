@@ -1,4 +1,4 @@
-"""Speculation, batching, contention and start-up, on real prompts. Linux only.
+"""Speculation, contention and start-up, on real prompts. Linux only.
 
 The texts come from Python's own documentation and library.
 """
@@ -64,20 +64,6 @@ def speculation_gains(path: Path, threads: int) -> dict[str, float]:
                 ("free", ESSAYS),
             ]
         }
-
-
-def eight_streams(path: Path, threads: int) -> float:
-    """Tokens a second in all, the prefill of the eight prompts included."""
-    speeds = []
-    with pyengine.load(path, threads=threads) as model:
-        for seed in range(3):
-            started = time.perf_counter()
-            replies = model.chat_batch(
-                ESSAYS, max_tokens=64, ignore_eos=True, seed=seed, speculate=False
-            )
-            tokens = sum(reply.usage.completion_tokens for reply in replies)
-            speeds.append(tokens / (time.perf_counter() - started))
-    return statistics.median(speeds)
 
 
 def share_when_busy(path: Path) -> float:

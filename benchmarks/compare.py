@@ -13,7 +13,7 @@ from benchmarks.engines import INTERFACES, OURS, Work, geometric_mean, side_by_s
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
-    parser.add_argument("--llama-bench", type=Path, help="a llama-bench program, as another peer")
+    parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-bench, as a peer")
 
 
 def show(path: Path, work: Work, speeds: dict[str, float]) -> None:
@@ -33,7 +33,7 @@ def main() -> None:
 
     works = [Work(tokens) for tokens in args.prefill]
     works += [Work(tokens, args.reply_tokens) for tokens in args.decode_after]
-    how = {key: getattr(args, key) for key in ("threads", "rounds", "interface", "llama_bench")}
+    how = {key: getattr(args, key) for key in ("threads", "rounds", "interface", "ik_bench")}
     ratios = defaultdict(list)
     for path in args.models:
         for work, speeds in side_by_side(path, works, **how).items():

@@ -22,7 +22,9 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-OURS, PEER = "pyengine", "llama-cpp-python"
+OURS = "pyengine"
+PEER = "llama-cpp-python"
+IK = "ik_llama.cpp"
 INTERFACES = ("call", "stream", "async", "command")
 SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.0}
 
@@ -112,15 +114,17 @@ def peer_timer(path: Path, threads: int, context: int, flash_attention: bool) ->
     return speed
 
 
-def llama_bench_timer(program: Path, path: Path, threads: int) -> Timer:
-    """This peer neither samples nor detokenizes."""
+def ik_timer(program: Path, path: Path, threads: int) -> Timer:
+    """Through its llama-bench, with repacked weights. It neither samples nor detokenizes."""
 
     def speed(work: Work) -> float:
-        sizes = ["-p", 0, "-d", work.prompt] if work.reply else ["-p", work.prompt]
-        flags = ["-m", path, "-t", threads, "-n", work.reply, *sizes, "-fa", "0,1", "-r", 1]
+        sizes: list[object] = ["-p", work.prompt]
+        if work.reply:
+            sizes = ["-p", 0, "-gp", f"{work.prompt},{work.reply}"]
+        flags = ["-m", path, "-t", threads, "-n", 0, *sizes, "-rtr", 1, "-fa", 1, "-r", 1]
         command = [*map(str, [program, *flags]), "-o", "json"]
-        results = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-        return float(max(result["avg_ts"] for result in results))
+        [result] = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        return float(result["avg_ts"])
 
     return speed
 
@@ -152,7 +156,7 @@ def side_by_side(
     threads: int,
     rounds: int,
     interface: str = "call",
-    llama_bench: Path | None = None,
+    ik_bench: Path | None = None,
 ) -> dict[Work, dict[str, float]]:
     """Each engine's median speed. The peer gets the better of flash attention on and off."""
     context = max(sum(work) for work in works) + 8
@@ -161,8 +165,8 @@ def side_by_side(
         (PEER, partial(peer_timer, path, threads, context, False)),
         (PEER, partial(peer_timer, path, threads, context, True)),
     ]
-    if llama_bench:
-        entrants.append(("llama-bench", partial(llama_bench_timer, llama_bench, path, threads)))
+    if ik_bench:
+        entrants.append((IK, partial(ik_timer, ik_bench, path, threads)))
     with ExitStack() as stack:
         processes = [stack.enter_context(new_process()) for _ in entrants]
         for process, (_, make) in zip(processes, entrants, strict=True):

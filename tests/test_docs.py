@@ -12,6 +12,7 @@ import pytest
 from support.adapters import random_factors, write_gguf_adapter, write_peft
 from support.cluster import finished, needs_mpi
 from support.containers import read_hub
+from support.encoders import write_encoder
 from support.forms import FORMS, SMALL
 from support.frontends import serving
 from support.models import tiny_model, write_safetensors
@@ -80,6 +81,13 @@ def files(tmp_path_factory):
     for name, form in older.items():
         path, _ = FORMS[form](tiny_model("llama", tmp_path_factory.mktemp("form"), **SMALL))
         path.rename(root / name)
+    encoders = {
+        "sentence-transformers/all-MiniLM-L6-v2": "bert",
+        "cross-encoder/ms-marco-MiniLM-L6-v2": "bert-reranker",
+    }
+    for name, kind in encoders.items():
+        encoder = write_encoder(root / name, kind)
+        pyengine.convert(encoder, encoder / "Q8_0.gguf", quantize="Q8_0")
     return root
 
 
