@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 from pyengine.checkpoints import Checkpoint, Source
 from pyengine.library.fetching import open_headers
 from pyengine.native.graph import Floats
-from pyengine.runtime.calls.admission import CLOSED, Calls
-from pyengine.runtime.calls.batch import Batch
+from pyengine.runtime.calls.blocking import BlockingCall
+from pyengine.runtime.calls.gateway import CLOSED, Gateway
 from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import TextOrTokens
 from pyengine.runtime.calls.job import Job
@@ -100,33 +100,39 @@ class Model:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a user's message, or a conversation of OpenAI-style messages."""
-        return Batch(self._calls).run(self._generations.chats(options)(messages).work())
+        generation = self._generations.chat_factory(options)(messages)
+        return BlockingCall(self._gateway).run(generation.as_work())
 
     def chat_stream(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """`chat`, read as it goes. Bad arguments raise here, and the work starts at once."""
-        return Stream(self._generations.chats(options)(messages), self._calls)
+        return Stream(self._generations.chat_factory(options)(messages), self._gateway)
 
     def chat_batch(
         self, conversations: Iterable[Messages], **options: Unpack[Options]
     ) -> list[Reply]:
         """Answer many conversations together. Each reply is the one that `chat` would give."""
-        generation = self._generations.chats(options)
-        return Batch(self._calls).run_each(conversations, lambda each: generation(each).work())
+        generation = self._generations.chat_factory(options)
+        return BlockingCall(self._gateway).run_each(
+            conversations, lambda each: generation(each).as_work()
+        )
 
     def generate(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Reply:
         """Continue text or token ids, with no chat template."""
-        return Batch(self._calls).run(self._generations.completions(options)(prompt).work())
+        generation = self._generations.completion_factory(options)(prompt)
+        return BlockingCall(self._gateway).run(generation.as_work())
 
     def generate_stream(self, prompt: TextOrTokens, **options: Unpack[Options]) -> Stream:
         """`generate`, read as it goes. Bad arguments raise here, and the work starts at once."""
-        return Stream(self._generations.completions(options)(prompt), self._calls)
+        return Stream(self._generations.completion_factory(options)(prompt), self._gateway)
 
     def generate_batch(
         self, prompts: Iterable[TextOrTokens], **options: Unpack[Options]
     ) -> list[Reply]:
         """Continue many prompts together. Each reply is the one that `generate` would give."""
-        generation = self._generations.completions(options)
-        return Batch(self._calls).run_each(prompts, lambda each: generation(each).work())
+        generation = self._generations.completion_factory(options)
+        return BlockingCall(self._gateway).run_each(
+            prompts, lambda each: generation(each).as_work()
+        )
 
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = True
@@ -274,11 +280,11 @@ class Model:
 
     def verify(self) -> None:
         """Raise ModelFileError if the model's files have changed since it was loaded."""
-        self._calls.scheduler.runner.verify()
+        self._gateway.scheduler.runner.verify()
 
     def profile(self) -> list[PhaseProfile]:
         """The time spent in each phase of the forward pass since the last call of this."""
-        return engine.call(self._calls.scheduler.runner.profile)
+        return engine.call(self._gateway.scheduler.runner.profile)
 
     def save(
         self, out: Source, *, quantize: str | None = None, progress: Progress | None = None
@@ -304,7 +310,7 @@ class Model:
         loaded = self._loaded
         self._loaded = None
         if loaded:
-            loaded.calls.close()
+            loaded.gateway.close()
             self._files.close()
 
     def __enter__(self) -> Self:
@@ -314,15 +320,15 @@ class Model:
         self.close()
 
     def _feeder(self) -> Feeder:
-        return Feeder(self._calls, self._parts.inputs)
+        return Feeder(self._gateway, self._parts.inputs)
 
     def _logits_feeder(self) -> Feeder:
         self._parts.blueprint.network.require_head()
         return self._feeder()
 
     @property
-    def _calls(self) -> Calls:
-        return self._parts.calls
+    def _gateway(self) -> Gateway:
+        return self._parts.gateway
 
     @property
     def _generations(self) -> Generations:

@@ -12,7 +12,7 @@ from pyengine.architectures.family import Family, Forward
 from pyengine.architectures.layers import embeddings
 from pyengine.architectures.layers.pooled import Head, pooled_head
 from pyengine.architectures.layers.rope import Context
-from pyengine.architectures.scope import Ledger, LowRank, Scope
+from pyengine.architectures.scope import LowRank, Scope, TensorLedger
 from pyengine.architectures.settings import MAX_POSITIONS, Settings
 from pyengine.architectures.tensors import Order
 from pyengine.architectures.usage import USUAL_LENGTH, Usage, read_usage
@@ -165,7 +165,7 @@ class Network:
         settings = Settings(
             self.metadata, f"{self.architecture}.", self.overridden, family.defaults
         )
-        ledger = Ledger(self.tensors, self.adapter, set(self.promised), self.spelling)
+        ledger = TensorLedger(self.tensors, self.adapter, set(self.promised), self.spelling)
         model = Scope(settings, ledger, self.hub_order, long_rope)
         context = family.context(model)
         if family.bidirectional:

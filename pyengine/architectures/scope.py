@@ -33,7 +33,7 @@ class LowRank(NamedTuple):
         return changed if self.gain is None else self.gain * changed
 
 
-class Ledger:
+class TensorLedger:
     """Hands out tensors. A faulty one gets a stand-in, so that `settle` can name them all."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Scope:
     """A whole model, or one of its blocks. Keys and tensors go by their GGUF names."""
 
     settings: Settings
-    ledger: Ledger
+    ledger: TensorLedger
     hub_order: bool = False
     """Rows lie as on the hub. Layers allow for it, so that nothing need be copied."""
     long_rope: bool = False

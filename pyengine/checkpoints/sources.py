@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from pyengine.checkpoints.checkpoint import Checkpoint
 from pyengine.checkpoints.choosing import WEIGHT_SUFFIXES, Wanted, is_gguf
-from pyengine.checkpoints.copies import find_copy
 from pyengine.checkpoints.folders import open_path
 from pyengine.checkpoints.gguf_dialects import restate_gguf
 
@@ -83,6 +82,8 @@ def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
 def _open(source: Source, revision: str | None, wanted: Wanted, check: Check | None) -> Checkpoint:
     if not is_hub_id(source, wanted.file):
         return _open_local(source, revision, wanted)
+    from pyengine.checkpoints.copies import find_copy
+
     repository, tag = split_tag(str(source), wanted.file)
     if copy := find_copy(repository, revision, tag):
         return open_path(copy, wanted)

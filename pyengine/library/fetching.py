@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyengine.architectures import Network, describe, require_supported
-from pyengine.architectures.export import as_gguf
 from pyengine.checkpoints import (
     Check,
     Checkpoint,
@@ -116,6 +115,7 @@ def kept_matrices(
     """
     if not is_hub_id(source) or file is not None or split_tag(str(source))[1]:
         return None, {}
+    from pyengine.architectures.export import as_gguf
     from pyengine.checkpoints.hub import locate
     from pyengine.conversion.recipes import matrix_types, recipe_named
     from pyengine.library.converting import make_copy

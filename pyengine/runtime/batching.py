@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pyengine.native import Segment
 from pyengine.native.plan import MOST_PACKED, PACKED_ROWS
-from pyengine.runtime.insets import block_around, with_insets
+from pyengine.runtime.insets import inset_around, with_insets
 from pyengine.runtime.request import Request
 from pyengine.runtime.runner import MOST_LOGIT_ROWS, Outputs
 from pyengine.runtime.turns import Call, Entry
@@ -17,7 +17,7 @@ _SHORT_TEXT = 8  # tokens
 _MOST_RESERVED_ROWS = MOST_LOGIT_ROWS // 2  # of logits, for prompts that end in the step
 
 
-class Batch(NamedTuple):
+class StepContents(NamedTuple):
     segments: dict[Entry, Segment]
     outputs: Outputs
     decoding: bool  # none of the segments is a prompt's
@@ -34,7 +34,7 @@ class Batcher:
         self._last_steps: dict[Outputs, int] = {}
         self._prefill_steps: Counter[Outputs] = Counter()
 
-    def next_batch(self, ready: list[Entry], *, streaming: bool) -> Batch:
+    def next_batch(self, ready: list[Entry], *, streaming: bool) -> StepContents:
         """`streaming`: a reply waits for this step. OSError means a lack of memory."""
         self.steps += 1
         # A step gives one set of outputs, so the sets take turns.
@@ -42,20 +42,20 @@ class Batcher:
         self._last_steps[outputs] = self.steps
         peers = [each for each in ready if each.outputs == outputs]
         if self._stateless:
-            return Batch(_packed(self._ordered(peers, outputs)), outputs, decoding=False)
+            return StepContents(_packed(self._ordered(peers, outputs)), outputs, decoding=False)
         prompts = [each for each in peers if each.backlog > 1]
-        most_streams = min(MOST_LOGIT_ROWS, self._rows) - min(len(prompts), _MOST_RESERVED_ROWS)
-        streams = _in_turn([each for each in peers if each.backlog == 1], max(1, most_streams))
+        most_decoding = min(MOST_LOGIT_ROWS, self._rows) - min(len(prompts), _MOST_RESERVED_ROWS)
+        decoding = _in_turn([each for each in peers if each.backlog == 1], max(1, most_decoding))
         if prompts:
-            counts = self._share_rows(streams, self._ordered(prompts, outputs), streaming)
+            counts = self._share_rows(decoding, self._ordered(prompts, outputs), streaming)
             segments = {entry: _prompt_segment(entry, count) for entry, count in counts.items()}
         else:
-            segments = _decode_segments(streams)
+            segments = _decode_segments(decoding)
         for entry, segment in segments.items():
             entry.stepped_at = self.steps
             if entry.request.insets:
                 segments[entry] = with_insets(segment, entry.request.insets)
-        return Batch(segments, outputs, not prompts)
+        return StepContents(segments, outputs, not prompts)
 
     def _ordered(self, prompts: list[Entry], outputs: Outputs) -> list[Entry]:
         """The oldest go first in every other step, and in the rest the call with least to do."""
@@ -68,25 +68,25 @@ class Batcher:
         return sorted(prompts, key=lambda each: (backlogs[each.call], each.backlog))
 
     def _share_rows(
-        self, streams: list[Entry], prompts: list[Entry], streaming: bool
+        self, decoding: list[Entry], prompts: list[Entry], streaming: bool
     ) -> dict[Entry, int]:
         """How many tokens each request gets."""
-        counts = dict.fromkeys(streams, 1)
-        room = self._rows - len(streams)
+        counts = dict.fromkeys(decoding, 1)
+        room = self._rows - len(decoding)
         if streaming:
             room = min(room, ROWS_BESIDE_STREAMS)
         logits = prompts[0].request.output == "logits"
-        output_room = MOST_LOGIT_ROWS - len(streams) if logits else room
+        output_room = MOST_LOGIT_ROWS - len(decoding) if logits else room
         for entry in prompts:
             request = entry.request
             start = entry.state.length
             end = min(len(request.tokens), start + room, request.next_wanted + output_room)
             if entry.state.layout.recurrent_bytes:  # it can be kept only between steps
                 end = min([end, *(mark for mark in entry.marks if mark > start)])
-            if block := block_around(request.insets, end):
+            if block := inset_around(request.insets, end):
                 if block.start <= start and entry is prompts[0]:  # it cannot wait for more room
                     count = block.end - start
-                    return (counts if len(streams) + count <= self._rows else {}) | {entry: count}
+                    return (counts if len(decoding) + count <= self._rows else {}) | {entry: count}
                 end = block.start
             if end > start:
                 counts[entry] = end - start
@@ -123,13 +123,13 @@ def _whole_segment(request: Request) -> Segment:
     )
 
 
-def _in_turn(streams: list[Entry], most: int) -> list[Entry]:
+def _in_turn(decoding: list[Entry], most: int) -> list[Entry]:
     """If not all fit: one of each call, then a second of each, always the longest waiting."""
-    if len(streams) <= most:
-        return streams
+    if len(decoding) <= most:
+        return decoding
     places = {}
     taken: Counter[Call] = Counter()
-    for entry in sorted(streams, key=lambda each: each.stepped_at):
+    for entry in sorted(decoding, key=lambda each: each.stepped_at):
         places[entry] = taken[entry.call]
         taken[entry.call] += 1
     return sorted(places, key=places.__getitem__)[:most]
@@ -142,10 +142,10 @@ def _prompt_segment(entry: Entry, count: int) -> Segment:
     return entry.state.segment(request.tokens[start : start + count], wanted)
 
 
-def _decode_segments(streams: list[Entry]) -> dict[Entry, Segment]:
+def _decode_segments(decoding: list[Entry]) -> dict[Entry, Segment]:
     segments = {}
-    rows = len(streams)
-    for entry in streams:
+    rows = len(decoding)
+    for entry in decoding:
         draft = entry.request.draft(rows)
         rows += len(draft)
         tokens = [entry.request.tokens[-1], *draft]

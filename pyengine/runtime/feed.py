@@ -11,9 +11,9 @@ import numpy as np
 from pyengine.errors import ModelFileError
 from pyengine.native import Segment, all_finite
 from pyengine.native.graph import Floats
-from pyengine.runtime.calls.admission import Calls
-from pyengine.runtime.calls.batch import Batch, Work
+from pyengine.runtime.calls.blocking import BlockingCall, Work
 from pyengine.runtime.calls.budget import ChargedRequest
+from pyengine.runtime.calls.gateway import Gateway
 from pyengine.runtime.calls.inputs import THE_INPUT, Inputs, TextOrTokens, insets_of
 from pyengine.runtime.insets import Inset
 from pyengine.runtime.request import Output
@@ -49,12 +49,12 @@ Task: TypeAlias = tuple[Iterable[Feed], Callable[[], R]]
 class Feeder:
     """Runs the feeds of one call. Only `cancel` is for other threads."""
 
-    def __init__(self, calls: Calls, inputs: Inputs) -> None:
+    def __init__(self, gateway: Gateway, inputs: Inputs) -> None:
         self.inputs = inputs
         self.tokens_fed = 0
-        self._calls = calls
+        self._gateway = gateway
         self._cancelled = threading.Event()
-        self._batch: Batch | None = None
+        self._batch: BlockingCall | None = None
 
     def run(self, feeds: Iterable[Feed]) -> None:
         """Compute the feeds, which are drawn a window at a time, and wait for them all."""
@@ -63,7 +63,7 @@ class Feeder:
     def run_each(
         self, texts: Iterable[T], prepare: Callable[[T], Task[R]], *, any_length: bool = False
     ) -> list[R]:
-        """A result for each text, as `Batch.run_each` gives them.
+        """A result for each text, as `BlockingCall.run_each` gives them.
 
         With `any_length`, huge texts are for `prepare` to refuse or to cut.
         """
@@ -92,15 +92,15 @@ class Feeder:
         self.run([Feed(tokens, len(tokens), receive, cache=False, insets=insets_of(source))])
         return logits
 
-    def _new_batch(self) -> Batch:
-        self._batch = Batch(self._calls, self._cancelled)
+    def _new_batch(self) -> BlockingCall:
+        self._batch = BlockingCall(self._gateway, self._cancelled)
         return self._batch
 
     def _request(self, feed: Feed) -> FeedRequest:
         self.inputs.check(feed.tokens, feed.subject)
         self.tokens_fed += len(feed.tokens)
         request = FeedRequest(feed)
-        request.charge(self._calls.budget.ledger)
+        request.charge(self._gateway.budget.ledger)
         return request
 
 

@@ -42,7 +42,7 @@ class Generation(Request):
         constraint: Constraint | None,
         speculator: Speculator | None,
     ) -> None:
-        """`room` is how many tokens the context has left."""
+        """`room` is how many tokens the context and the memory have left."""
         super().__init__(prompt, len(prompt) - 1, options["cache"])
         self.cache_scope = options["cache_scope"]
         self.transcript = transcript

@@ -77,7 +77,7 @@ def cache_keys(tokens: Sequence[int], insets: Sequence[Inset]) -> CacheKeys:
     return keys
 
 
-def block_around(insets: Sequence[Inset], position: int) -> Inset | None:
+def inset_around(insets: Sequence[Inset], position: int) -> Inset | None:
     """The bidirectional inset that a segment would cut if it ended at `position`."""
     cut = (each for each in insets if each.bidirectional and each.start < position < each.end)
     return next(cut, None)

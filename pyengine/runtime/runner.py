@@ -38,7 +38,8 @@ class StepRunner(Protocol):
     def prepare(self, outputs: Outputs) -> object:
         """Get ready for steps that give these outputs, or raise ValueError."""
 
-    def launch(self, segments: Sequence[Segment]) -> None: ...
+    def launch(self, segments: Sequence[Segment]) -> None:
+        """Queue a step. In one process, it runs only in `land`."""
 
     def land(self, outputs: Outputs) -> list[Floats]:
         """Finish the oldest step. Each output has a row for each wanted token, until the next."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pyengine.native import Segment
 from pyengine.native.graph import Floats
-from pyengine.runtime.batching import Batch, Batcher
+from pyengine.runtime.batching import Batcher, StepContents
 from pyengine.runtime.engine import engine
 from pyengine.runtime.insets import check_insets
 from pyengine.runtime.prefixes import PrefixCache
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class _Flight(NamedTuple):
     """A step that the runner has been given."""
 
-    batch: Batch
+    batch: StepContents
     awaiting: set[Entry]  # those that cannot take another step before this one lands
     timed_from: float | None  # for a decode step that has the runner to itself
 
@@ -139,14 +139,14 @@ class Scheduler:
         staying = list(self._turns.running)
         displaced = []
         displaceable = self._turns.displaceable_by(entry, self._batcher.steps)
-        while not self._fit(entry, staying):
+        while not self._fits(entry, staying):
             if (other := next(displaceable, None)) is None:
                 return None
             staying.remove(other)
             displaced.append(other)
         return displaced
 
-    def _fit(self, newcomer: Entry, others: list[Entry]) -> bool:
+    def _fits(self, newcomer: Entry, others: list[Entry]) -> bool:
         """Alone, any request may try."""
         if not others:
             return True
@@ -200,7 +200,7 @@ class Scheduler:
         group = sorted((each for each in free if each.backlog == 1), key=lambda e: e.stepped_at)
         return group[: math.ceil(streams / stages)] + [each for each in free if each.backlog > 1]
 
-    def _launch(self, batch: Batch) -> None:
+    def _launch(self, batch: StepContents) -> None:
         """Steps finish in order, so a prompt's next chunk may follow before this one has landed."""
         timed_from = perf_counter() if batch.decoding and not self._flights else None
         self.runner.launch(list(batch.segments.values()))
@@ -217,7 +217,7 @@ class Scheduler:
         if outputs is None:
             return
         if timed_from is None:
-            self.costs.record(0, 0.0)
+            self.costs.record(0, 0.0)  # no decode step with the runner to itself, so untimed
         else:
             self.costs.record(len(outputs[0]), perf_counter() - timed_from)
         self.runner.verify()  # nothing from a half-rewritten file may be delivered or kept
@@ -232,7 +232,7 @@ class Scheduler:
         while self._flights:
             self._land()
 
-    def _outputs_of(self, batch: Batch) -> list[Floats] | None:
+    def _outputs_of(self, batch: StepContents) -> list[Floats] | None:
         """None if the step was interrupted. Short ones are left to finish, for their state."""
         segments = batch.segments
         if len(segments) > 1 or any(len(s.tokens) > 1 + MOST_DRAFTED for s in segments.values()):

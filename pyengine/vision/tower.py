@@ -11,7 +11,7 @@ from pyengine.architectures.layers import rope
 from pyengine.architectures.layers.attention import project
 from pyengine.architectures.layers.heads import head_size, query_heads
 from pyengine.architectures.layers.norms import layer_norm
-from pyengine.architectures.scope import Ledger, Scope
+from pyengine.architectures.scope import Scope, TensorLedger
 from pyengine.checkpoints import Tensor
 from pyengine.checkpoints.tensor import Bytes
 from pyengine.native import ops
@@ -76,7 +76,7 @@ class _AsInt16:
         return self._tensor.data
 
 
-class TowerLedger(Ledger):
+class TowerLedger(TensorLedger):
     """Hands out the blocks' F16 matrices to be multiplied as BF16 ones are.
 
     A tower is bound by arithmetic, which some CPUs do twice as fast in int16 as in floats.

@@ -13,8 +13,8 @@ from support.frontends import wait_until
 from support.runtime import EXACT, engine_held, held, load, outcome, random_tokens, record_steps
 
 import pyengine
-from pyengine.runtime.calls import batch
-from pyengine.runtime.calls.batch import WINDOW
+from pyengine.runtime.calls import blocking
+from pyengine.runtime.calls.blocking import WINDOW
 from pyengine.runtime.engine import engine
 
 BATCH_CALLS = {
@@ -56,7 +56,7 @@ def test_items_are_drawn_only_as_others_end(model, call):
 
 @pytest.mark.parametrize("call", BATCH_CALLS)
 def test_memory_beside_the_results_does_not_grow_with_the_items(model, monkeypatch, call):
-    monkeypatch.setattr(batch, "WINDOW", 8)
+    monkeypatch.setattr(blocking, "WINDOW", 8)
 
     def working_bytes(count):
         tracemalloc.start()

@@ -86,7 +86,7 @@ class History:
 
 def interrupt_at_random(monkeypatch, model, chance):
     """The step has written all its state by then, which is the worst case."""
-    runner = model._calls.scheduler.runner
+    runner = model._gateway.scheduler.runner
 
     def step(*arguments):
         rows = Runner.step(runner, *arguments)
@@ -109,7 +109,7 @@ def live(seed, folder, cache_dir, monkeypatch):
                 model.generate([5], schema=re.compile("x"), cache=False)
                 interrupt_at_random(monkeypatch, model, random.Random(seed))
                 if short:
-                    runner = model._calls.scheduler.runner
+                    runner = model._gateway.scheduler.runner
                     pool_of(model).limit = state_bytes(runner.layout, CONTEXT, runner.rows)
                 for _ in range(4):
                     replies += [*history.streams(model), history.turn(model)]

@@ -160,7 +160,7 @@ def test_a_stray_interruption_changes_nothing(each_kind, monkeypatch):
 
     with load(each_kind, draft=each_kind) as model:
         expected = afresh(model, prompt, **options)
-        runner = model._calls.scheduler.runner
+        runner = model._gateway.scheduler.runner
         monkeypatch.setattr(runner, "step", interrupted_late)
         assert outcome(model.generate(prompt, **options)) == expected
 

@@ -1,6 +1,6 @@
 """A few of transformers' logits for every variant, so that plain tests check numbers.
 
-To make them anew, with the oracle extra installed: PYTHONPATH=tests python -m support.references
+To make them anew, with the oracle extra installed: PYTHONPATH=.:tests python -m support.references
 """
 
 import tempfile

@@ -39,7 +39,7 @@ def load(folder, **settings):
 
 
 def scheduler_of(model):
-    return model._calls.scheduler
+    return model._gateway.scheduler
 
 
 def pool_of(model):

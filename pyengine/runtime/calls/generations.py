@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pyengine.errors import InvalidReplyError
 from pyengine.runtime.calls import shutdown
-from pyengine.runtime.calls.admission import Calls
-from pyengine.runtime.calls.batch import Work
+from pyengine.runtime.calls.blocking import Work
 from pyengine.runtime.calls.budget import LOGPROB_BYTES, ChargedRequest, matcher_bytes
+from pyengine.runtime.calls.gateway import Gateway
 from pyengine.runtime.calls.inputs import Inputs, Rendered, TextOrTokens, insets_of
 from pyengine.runtime.generation import Generation
 from pyengine.runtime.reply import Reply, merged
@@ -50,7 +50,7 @@ class ChargedGeneration(ChargedRequest, Generation):
             vars(error)["text"] = merged(self.transcript.deltas).text
             raise
 
-    def work(self) -> Work[Reply]:
+    def as_work(self) -> Work[Reply]:
         return [self], self.reply
 
 
@@ -61,7 +61,7 @@ class Generations:
         self,
         inputs: Inputs,
         template: ChatTemplate,
-        calls: Calls,
+        gateway: Gateway,
         recommended: Options,
         suppressed: Iterable[int],
         sight: Callable[[], Sight],
@@ -71,17 +71,17 @@ class Generations:
         self._info = inputs.info
         self._tokenizer = inputs.tokenizer
         self._template = template
-        self._calls = calls
-        self._budget = calls.budget
+        self._gateway = gateway
+        self._budget = gateway.budget
         self._recommended = recommended
         self._bans = dict.fromkeys(suppressed, -math.inf)
         self._grammars = Grammars(self._tokenizer, self._info.vocabulary_size)
 
-    def chats(self, options: Options) -> Callable[[Messages], ChargedGeneration]:
+    def chat_factory(self, options: Options) -> Callable[[Messages], ChargedGeneration]:
         """What makes a generation for each conversation, with these options."""
         return partial(self._chat, options=self._prepared(options, chat=True))
 
-    def completions(self, options: Options) -> Callable[[TextOrTokens], ChargedGeneration]:
+    def completion_factory(self, options: Options) -> Callable[[TextOrTokens], ChargedGeneration]:
         """What makes a generation for each prompt, with these options."""
         return partial(self._completion, options=self._prepared(options, chat=False))
 
@@ -209,11 +209,11 @@ class Generations:
 
     def _speculator(self, prompt: list[int], sampler: Sampler, options: Options) -> Speculator:
         drafters: list[Drafter] = [NgramDrafter(prompt)]
-        if draft := self._calls.draft:
+        if draft := self._gateway.draft:
             from pyengine.runtime.draft_model import ModelDrafter
 
             drafters.append(ModelDrafter(draft, sampler, len(prompt), options))
-        scheduler = self._calls.scheduler
+        scheduler = self._gateway.scheduler
         replays = scheduler.runner.layout.recurrent_bytes > 0
         return Speculator(drafters, scheduler.costs, replays=replays)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from pyengine.runtime.calls import shutdown
-from pyengine.runtime.calls.admission import CLOSED, Calls
+from pyengine.runtime.calls.gateway import CLOSED, Gateway
 from pyengine.runtime.calls.generations import ChargedGeneration
 from pyengine.runtime.calls.handle import Handle
 from pyengine.runtime.reply import Delta, Reply, Usage, merged
@@ -20,16 +20,16 @@ class Stream(Handle):
     dropped, and when a wait for it is interrupted or cancelled.
     """
 
-    def __init__(self, generation: ChargedGeneration, calls: Calls) -> None:
+    def __init__(self, generation: ChargedGeneration, gateway: Gateway) -> None:
         self._generation = generation
-        self._model_closed = calls.closed
+        self._model_closed = gateway.closed
         self._unread = 0  # the index of the next delta
         self._open = True
         self._reply: Reply | None = None
         generation.charge_as_stream()
         with self._closing_on_error():
-            calls.budget.check_streams()
-            calls.submit([generation])
+            gateway.budget.check_streams()
+            gateway.submit([generation])
 
     def __iter__(self) -> Self:
         return self

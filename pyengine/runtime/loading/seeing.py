@@ -6,8 +6,8 @@ import threading
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.budget import LEAST_CONTEXT, megabytes
+from pyengine.runtime.calls.gateway import Gateway
 from pyengine.runtime.calls.inputs import Inputs
 from pyengine.runtime.engine import engine
 from pyengine.runtime.info import ModelInfo
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 class Seeing:
     """Any number of threads may use it."""
 
-    def __init__(self, model: Blueprint, inputs: Inputs, calls: Calls, *, strict: bool) -> None:
+    def __init__(self, model: Blueprint, inputs: Inputs, gateway: Gateway, *, strict: bool) -> None:
         """`strict` means a memory_limit."""
         self._model = model
         self._tokenizer = inputs.tokenizer
-        self._reserve = _Reserve(calls, inputs.info, strict=strict)
+        self._reserve = _Reserve(gateway, inputs.info, strict=strict)
         self._lock = threading.Lock()
         self._sight: Sight | None = None
 
@@ -46,8 +46,8 @@ class Seeing:
 class _Reserve:
     """The memory of pictures. What the largest so far has needed stays set aside."""
 
-    def __init__(self, calls: Calls, info: ModelInfo, *, strict: bool) -> None:
-        self._calls = calls
+    def __init__(self, gateway: Gateway, info: ModelInfo, *, strict: bool) -> None:
+        self._gateway = gateway
         self._info = info
         self._strict = strict
         self._taken = 0
@@ -62,7 +62,7 @@ class _Reserve:
             )
 
     def _take_from_kv_cache(self, size: int, tokens: int) -> None:
-        scheduler = self._calls.scheduler
+        scheduler = self._gateway.scheduler
         runner = scheduler.runner
         more = max(0, size - self._taken)
         length = min(tokens + LEAST_CONTEXT, self._info.context_length)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pyengine.checkpoints import Checkpoint
 from pyengine.errors import ModelFileError
-from pyengine.runtime.calls.admission import Calls
 from pyengine.runtime.calls.budget import Budget
+from pyengine.runtime.calls.gateway import Gateway
 from pyengine.runtime.calls.generations import Generations
 from pyengine.runtime.calls.inputs import Inputs
 from pyengine.runtime.loading.blueprint import Blueprint
@@ -37,7 +37,7 @@ class Parts(NamedTuple):
     template: ChatTemplate
     inputs: Inputs
     generations: Generations
-    calls: Calls
+    gateway: Gateway
 
 
 def check_before_download(settings: LoadSettings, headers: Checkpoint) -> None:
@@ -63,13 +63,13 @@ def start(files: ExitStack, model: Blueprint, settings: LoadSettings) -> Parts:
     runner = scheduler.runner
     sequence_bytes = partial(state_bytes, runner.layout, rows=runner.rows)
     budget = Budget(scheduler.pool, sequence_bytes, info, strict=fit.strict)
-    calls = Calls(scheduler, drafts, budget)
+    gateway = Gateway(scheduler, drafts, budget)
     inputs = Inputs(info, tokenizer)
     recommended = recommended_options(checkpoint)
     suppressed = suppressed_tokens(checkpoint, info.vocabulary_size)
-    seeing = Seeing(model, inputs, calls, strict=fit.strict)
-    generations = Generations(inputs, template, calls, recommended, suppressed, seeing.sight)
-    return Parts(model, tokenizer, template, inputs, generations, calls)
+    seeing = Seeing(model, inputs, gateway, strict=fit.strict)
+    generations = Generations(inputs, template, gateway, recommended, suppressed, seeing.sight)
+    return Parts(model, tokenizer, template, inputs, generations, gateway)
 
 
 def _schedule(

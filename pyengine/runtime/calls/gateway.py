@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 CLOSED = "The model is closed. Load it again to use it."
 
 
-class Calls:
+class Gateway:
     """The calls under way on one model. Any number of threads may use it.
 
-    Calls reach the scheduler only through this, so none can keep a closed model's weights mapped.
+    Gateway reach the scheduler only through this, so none can keep a closed model's weights mapped.
     """
 
     def __init__(self, scheduler: Scheduler, draft: DraftModel | None, budget: Budget) -> None:

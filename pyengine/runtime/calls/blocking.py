@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from pyengine.errors import Error, ModelFileError
 from pyengine.runtime.calls import shutdown
-from pyengine.runtime.calls.admission import CLOSED, Calls
 from pyengine.runtime.calls.budget import ChargedRequest, result_bytes
+from pyengine.runtime.calls.gateway import CLOSED, Gateway
 from pyengine.runtime.request import Signal
 
 T = TypeVar("T")
@@ -32,13 +32,13 @@ class _Item:
         self.failed = False
 
 
-class Batch:
+class BlockingCall:
     """Runs once, on the caller's thread. Only `cancel` is for other threads."""
 
-    def __init__(self, calls: Calls, cancelled: threading.Event | None = None) -> None:
-        self._calls = calls
+    def __init__(self, gateway: Gateway, cancelled: threading.Event | None = None) -> None:
+        self._gateway = gateway
         self._cancelled = cancelled or threading.Event()
-        self._most_bytes = min(_WINDOW_BYTES, _WINDOW_SHARE * calls.budget.limit)
+        self._most_bytes = min(_WINDOW_BYTES, _WINDOW_SHARE * gateway.budget.limit)
         self._window: dict[ChargedRequest, _Item] = {}
         self._unsent: list[ChargedRequest] = []
         self._ending = Signal()
@@ -86,7 +86,7 @@ class Batch:
             self._cancel_window()
             self._window.clear()
             self._unsent.clear()
-            self._calls.budget.ledger.batches.pop(id(self), None)
+            self._gateway.budget.ledger.batches.pop(id(self), None)
 
     def _requests(
         self, items: Iterable[T], prepare: Callable[[T], Work[R]]
@@ -119,7 +119,7 @@ class Batch:
 
     def _wait_for_fullness(self, fullness: float) -> None:
         if self._unsent:
-            self._calls.submit(self._unsent)
+            self._gateway.submit(self._unsent)
             self._unsent = []
         while self._fullness() > fullness:
             self._ending.wait(lambda: self._cancelled.is_set() or bool(self._ended()))
@@ -133,7 +133,7 @@ class Batch:
 
     def _check(self) -> None:
         shutdown.end_thread_if_exiting()
-        if self._calls.closed.is_set():
+        if self._gateway.closed.is_set():
             raise ValueError(CLOSED)
         if self._cancelled.is_set():
             raise Error("The job was closed before it had finished.")
@@ -156,7 +156,7 @@ class Batch:
             self._fail(item, error)
             return
         self._result_bytes += result_bytes(result)
-        self._calls.budget.ledger.batches[id(self)] = self._result_bytes
+        self._gateway.budget.ledger.batches[id(self)] = self._result_bytes
 
     def _fail(self, item: _Item, error: BaseException) -> None:
         if item.failed:
