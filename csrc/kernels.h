@@ -42,6 +42,7 @@ struct Product {
     int rows, columns, tokens;
     const void **inputs;
     float **outputs;
+    bool slow_prefetch;  // one token should wait longer between prefetches
 };
 
 struct WeightFormat {

@@ -19,7 +19,7 @@ INLINE void accumulate_tile(Floats (&sums)[QUERIES][VECTORS],
         Floats vectors[VECTORS];
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) vectors[v] = vector(k, v);
         UNROLLED_FOR (int done = 0; done < ahead_step; done += CACHE_LINE)
-            prefetch_line<(QUERIES < TILE_QUERIES) * PAUSE_CYCLES>(
+            prefetch_line<(QUERIES < TILE_QUERIES) * SHORT_PAUSE>(
                 ahead, smaller(ahead_step, CACHE_LINE));
         UNROLLED_FOR (int q = 0; q < QUERIES; q++)
             UNROLLED_FOR (int v = 0; v < VECTORS; v++)

@@ -24,10 +24,12 @@ Floats multiply_directly(Rows rows, const Product &product, const uint8_t *next)
     constexpr bool ALONG_ROWS = DOTS_ALONG_ROWS && Format::BYTEWISE;
     Lookahead ahead(next, BLOCK_BYTES);
     auto *input = (const typename Block::Input *)product.inputs[0];
+    bool slow_prefetch = PAUSES && product.slow_prefetch;
     Floats sum[1][1] = {};
     auto accumulate = [&](const Block &block) __attribute__((always_inline)) {
         if constexpr (DOTS_ALONG_ROWS) ahead.advance_blindly<BLOCK_BYTES>();
-        else ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(1);
+        else if (slow_prefetch) ahead.advance<LONG_PAUSE>(1);
+        else ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(1);
         Block::template accumulate<ALONG_ROWS>(sum, &block, {input++});
     };
     for (int left = product.columns / Format::VALUES; left; left--, rows.first += Format::BYTES)
@@ -44,7 +46,7 @@ __attribute__((noinline)) void unpack_panel(Rows rows, int columns, typename Lay
     constexpr bool ALONG_ROWS = Layout::PREFERS_ALONG_ROWS && Format::BYTEWISE;
     Lookahead ahead = lookahead;
     auto put = [&](const auto &block) __attribute__((always_inline)) {
-        ahead.advance<Format::OUTRUNS_MEMORY * PAUSE_CYCLES>(UNPACKING_WORK);
+        ahead.advance<Format::OUTRUNS_MEMORY * SHORT_PAUSE>(UNPACKING_WORK);
         Layout::template put<ALONG_ROWS>(*panel, block);
         panel += TILE_GROUPS;
     };

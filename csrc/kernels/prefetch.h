@@ -6,9 +6,11 @@
 constexpr int CACHE_LINE = 64, PAGE_BYTES = 4096;
 
 // With 512-bit vectors a loop can outrun memory, and then its prefetches are dropped, which cost
-// Q8_0 a fifth of its speed on Zen 5. So each may wait a few cycles for the one before.
+// Q8_0 a fifth of its speed on Zen 5. So each may wait some cycles for the one before: a few to
+// match one core's memory, more to match a link that cores share.
 constexpr bool PAUSES = LANES > 8;
-constexpr int PAUSE_CYCLES = 5;
+constexpr int SHORT_PAUSE = 5;
+constexpr int LONG_PAUSE = 9;
 
 template <int PAUSE>
 INLINE void prefetch_line(uintptr_t &address, int step = CACHE_LINE) {

@@ -15,6 +15,7 @@ from pyengine.native.attention import AttentionPhase
 from pyengine.native.contention import TeamSize
 from pyengine.native.kernels import TARGET
 from pyengine.native.matmul import MatmulPhase
+from pyengine.native.pace import PrefetchPace
 from pyengine.native.rows import RecurrentPhase, RowPhase
 from pyengine.native.schedule import Kind
 
@@ -49,7 +50,7 @@ _PHASES = {
 
 cdef class Executor:
     cdef Binder binder
-    cdef object plan, team_size
+    cdef object plan, team_size, pace
     cdef list phases, outputs
     cdef PyObject **phase_list
     cdef int phase_count
@@ -57,7 +58,7 @@ cdef class Executor:
     cdef int64_t elapsed
     cdef Worker *workers
     cdef StepBuilder builder
-    cdef const Step *current
+    cdef Step *current
     cdef atomic[int] interrupted
 
     def __init__(self, plan, int threads, target=None):
@@ -67,6 +68,7 @@ cdef class Executor:
         self.plan = plan
         self.binder = binder
         self.team_size = TeamSize(threads if WITH_OPENMP else 1)
+        self.pace = PrefetchPace()
         self._bind_phases()
         self._make_workers(threads)
         self.builder = StepBuilder(binder)
@@ -103,6 +105,7 @@ cdef class Executor:
     def step(self, segments, inputs=()):
         self.interrupted.store(0)
         self.builder.build(segments, inputs)
+        self.current.slow_prefetch = self.pace.slow
         cdef int i, threads = self.team_size.current
         for i in range(threads):
             self.workers[i].passed = self.workers[i].slept = self.workers[i].starved = 0
@@ -116,6 +119,8 @@ cdef class Executor:
             raise InterruptedError("The step was interrupted")
         starved = sum([self.workers[i].starved for i in range(threads)])
         self.team_size.record(self.elapsed * 1e-9, starved * 1e-9)
+        if self.current.row_count == self.current.wanted == 1:
+            self.pace.record(self.elapsed * 1e-9)
         return [output[:self.current.wanted] for output in self.outputs]
 
     def interrupt(self):

@@ -33,6 +33,7 @@ cdef extern from "kernels.h" nogil:
         int rows, columns, tokens
         const void **inputs
         float **outputs
+        bint slow_prefetch
 
     struct WeightFormat:
         const char *name

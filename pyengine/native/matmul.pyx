@@ -69,7 +69,7 @@ cdef class MatmulPhase(Phase):
         cdef const uint8_t *upcoming
         while (strip := claim(worker, total)) >= 0:
             job = _job_of(jobs, strip)
-            if worker.victim == 0 and strip + 1 < own_end:
+            if worker.victim == 0 and strip + 1 < own_end:  # still in its own share
                 upcoming = self._address(_job_of(job, strip + 1), strip + 1)
             elif self.following is not None and not self.following.routed:
                 upcoming = self.following._first_weights(worker)
@@ -139,6 +139,7 @@ cdef void **_sort_tokens(const Matmul *matmul, const Step *step, Worker *worker,
     for i in range(matmul.matrix_count):
         jobs[i].product = matmul.shape
         jobs[i].product.weights = matmul.matrices[i]
+        jobs[i].product.slow_prefetch = step.slow_prefetch
     for row in range(rows):
         for slot in range(_slots(matmul, step, row)):
             jobs[_chosen(matmul, step, worker, row, slot)].product.tokens += 1

@@ -26,6 +26,7 @@ cdef struct Step:
     Row *rows
     Sequence *sequences
     int row_count, wanted, sequence_count
+    bint slow_prefetch
     float *summaries  # for attention that threads share by spans
     size_t summary_floats
 
