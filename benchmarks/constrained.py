@@ -110,7 +110,7 @@ def main() -> None:
         print(f"sampler, defaults: {sampler_microseconds(model):.0f} us a token (target: 30)")
         print(f"sampler, top-p alone: {sampler_microseconds(model, top_k=0):.0f} us a token")
         ratio = decode_ratio(model, tokens, rounds)
-        print(f"constrained decode: {ratio:.2f}x plain decode (target: 0.9x)")
+        print(f"constrained decode: {ratio:.2f}x plain decode (target: 0.95x)")
         ours, theirs = extraction_seconds(model, arguments.model, rounds)
     print(f"extraction: {ours:.2f} s, llama-cpp-python {theirs:.2f} s", end=", ")
     print(f"{theirs / ours:.2f}x as soon (target: 2x)")

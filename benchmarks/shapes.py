@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pyengine.architectures import Network, families
-from pyengine.architectures.scope import Ledger, Scope
+from pyengine.architectures.scope import Scope, TensorLedger
 from pyengine.architectures.settings import Settings
 from pyengine.checkpoints import DTYPES, Tensor, byte_size
 from pyengine.checkpoints.gguf_writer import ALIGNMENT, gguf_header
@@ -59,7 +59,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 POOL_BLOCKS = 8191  # a prime, so that neighbouring rows differ
 
 
-class Inventor(Ledger):
+class Inventor(TensorLedger):
     """Makes each tensor that a forward pass asks for, and so learns a family's shapes."""
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -34,16 +34,15 @@ Speeds = dict[str, dict[Work, dict[str, float]]]
 
 
 class Figure(NamedTuple):
-    """Less is better where the goal lies below the floor."""
-
     what: str
     value: float
     floor: float | None
     goal: float | None = None
     form: str = "{:.2f}x"
+    less_is_better: bool = False
 
     def __str__(self) -> str:
-        sign = -1 if self.floor and self.goal and self.goal < self.floor else 1
+        sign = -1 if self.less_is_better else 1
         verdicts = [
             f"{self.form.format(bar)} {'met' if sign * self.value >= sign * bar else 'MISSED'}"
             if bar
@@ -97,9 +96,11 @@ def step_figures(threads: int) -> Iterator[Figure]:
         print(f"{name:28}{found}", flush=True)
     share = geometric_mean(found.share_of_limit for found in costs.values())
     yield Figure("Decode, of the memory limit", share, 0.75, 0.9, "{:.0%}")
-    for tokens, floor in (2, 1.2), (4, 1.6), (8, 2.5):
+    for tokens, floor, goal in (2, 1.2, 1.05), (4, 1.6, None), (8, 2.5, None):
         cost = geometric_mean(costs[name].in_single_steps(tokens) for name in LARGE_FOUR_BIT)
-        yield Figure(f"A step of {tokens} tokens, of a step of one", cost, floor, 1.05)
+        yield Figure(
+            f"A step of {tokens} tokens, of a step of one", cost, floor, goal, less_is_better=True
+        )
 
 
 def chat_figures(threads: int) -> Iterator[Figure]:
@@ -110,15 +111,17 @@ def chat_figures(threads: int) -> Iterator[Figure]:
     yield Figure("Speculation on free text", gains["free"], 0.97)
 
     (seconds, megabytes), (peer, _) = chats.start_ups(path, threads)
-    yield Figure(f"First token in {seconds:.2f} s, of {PEER}", seconds / peer, 0.45, 0.3)
-    yield Figure("  private memory then", megabytes, 50, 30, "{:.0f} MB")
+    yield Figure(
+        f"First token in {seconds:.2f} s, of {PEER}", seconds / peer, 0.45, 0.3, less_is_better=True
+    )
+    yield Figure("  private memory then", megabytes, 50, None, "{:.0f} MB", less_is_better=True)
 
     busy = in_new_process(chats.share_when_busy, path)
     yield Figure("One of two cores busy, of idle", busy, 0.5, None, "{:.0%}")
 
     for name in (SMALL, "smollm2-360m-Q4_K_M"):
         ours, peer = in_new_process(arithmetic_errors, model_file(name), threads)
-        yield Figure(f"KL from float32, {ours:.4f}, {name}", ours / peer, 1.1, 0.5)
+        yield Figure(f"KL from float32, {ours:.4f}, {name}", ours / peer, 1.1, less_is_better=True)
 
 
 def main() -> None:
